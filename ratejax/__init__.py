@@ -1,0 +1,52 @@
+"""Large-deviation analysis of a model's losses, and the inverse-rate regularizer, in JAX."""
+
+from ratejax.core.estimates import (
+    cgf,
+    implicit_weights,
+    inverse_rate,
+    kl_dro,
+    rate,
+    tilt,
+    tilted_risk,
+)
+from ratejax.core.grid import Grid
+from ratejax.core.sketches import Sketch, merge, sketch
+from ratejax.core.tilts import Tilt
+from ratejax.objectives.cross_entropy import log_loss
+from ratejax.objectives.gradients import microbatched_value_and_grad, transformed_loss
+from ratejax.objectives.regularizer import regularized_loss
+from ratejax.objectives.transforms import (
+    Diagnostics,
+    LossTransform,
+    TransformState,
+    combine,
+    inverse_rate_transform,
+    kl_dro_transform,
+    tilted_risk_transform,
+)
+
+__all__ = [
+    "Diagnostics",
+    "Grid",
+    "LossTransform",
+    "Sketch",
+    "Tilt",
+    "TransformState",
+    "cgf",
+    "combine",
+    "implicit_weights",
+    "inverse_rate",
+    "inverse_rate_transform",
+    "kl_dro",
+    "kl_dro_transform",
+    "log_loss",
+    "merge",
+    "microbatched_value_and_grad",
+    "rate",
+    "regularized_loss",
+    "sketch",
+    "tilt",
+    "tilted_risk",
+    "tilted_risk_transform",
+    "transformed_loss",
+]
