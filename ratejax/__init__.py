@@ -1,5 +1,10 @@
 """Large-deviation analysis of a model's losses, and the inverse-rate regularizer, in JAX."""
 
+from importlib import import_module
+from types import ModuleType
+
+from ratejax.analysis.metrics import Metrics, calibration_error, metrics
+from ratejax.analysis.runs import Run, read_run
 from ratejax.core.estimates import (
     cgf,
     implicit_weights,
@@ -29,9 +34,12 @@ __all__ = [
     "Diagnostics",
     "Grid",
     "LossTransform",
+    "Metrics",
+    "Run",
     "Sketch",
     "Tilt",
     "TransformState",
+    "calibration_error",
     "cgf",
     "combine",
     "implicit_weights",
@@ -41,8 +49,10 @@ __all__ = [
     "kl_dro_transform",
     "log_loss",
     "merge",
+    "metrics",
     "microbatched_value_and_grad",
     "rate",
+    "read_run",
     "regularized_loss",
     "sketch",
     "tilt",
@@ -50,3 +60,10 @@ __all__ = [
     "tilted_risk_transform",
     "transformed_loss",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These layers need the extras, so they load on first use.
+    if name in ("data", "models", "plots", "studies", "training"):
+        return import_module(f"ratejax.{name}")
+    raise AttributeError(f"module 'ratejax' has no attribute {name!r}")

@@ -28,7 +28,7 @@ from ratejax.objectives.regularizer import checked_method, checked_overlap, regu
 ScalarOrSchedule = Values | Callable[[Any], Any]
 
 # A tilt finds an extreme however small its weight, so old losses must be dropped, not just faded.
-_FORGOTTEN = 0.01  # of a new example's weight
+FORGOTTEN = 0.01  # of a new example's weight
 
 
 class Diagnostics(NamedTuple):
@@ -148,7 +148,7 @@ def _remember(recent: Sketch, batch: Batch, decay: Values) -> Sketch:
     typical = jnp.sum(weights) / jnp.sum(weights != 0).astype(dtype)
     decay = jnp.asarray(decay, dtype)
     faded = recent.weights * decay
-    faded = jnp.where(faded < _FORGOTTEN * typical, 0, faded)
+    faded = jnp.where(faded < FORGOTTEN * typical, 0, faded)
     faded *= nan_unless((decay >= 0) & (decay <= 1), dtype)
     return merge(recent._replace(weights=faded), sketch(losses, weights=weights))
 

@@ -1,0 +1,98 @@
+"""The plain files of a run's folder. Reading them needs neither Flax nor Orbax."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+FORMAT = 1
+CONFIG, HISTORY, SUMMARY = "config.json", "metrics.jsonl", "summary.json"
+ARRAYS = "losses", "logits", "labels"  # each is an .npz file with an array for each split
+
+
+@dataclass(frozen=True, repr=False)
+class Run:
+    """The results of a finished run. Its splits are `train`, `test` and perhaps `validation`.
+
+    Attributes:
+        config: Its settings, as the keywords of `RunConfig`.
+        parameters: The number of trainable parameters.
+        history: The lines of `metrics.jsonl`, one for each epoch.
+        metrics: The final `Metrics` of each split, by name, without augmentation.
+        losses: The final per-example log losses of each split.
+        logits: The final logits of each split.
+        labels: The labels of each split.
+    """
+
+    config: dict[str, Any]
+    parameters: int
+    history: list[dict[str, Any]]
+    metrics: dict[str, dict[str, float]]
+    losses: dict[str, np.ndarray]
+    logits: dict[str, np.ndarray]
+    labels: dict[str, np.ndarray]
+
+    def __repr__(self) -> str:
+        return f"Run({self.config['model']}, {len(self.history)} epochs, {self.metrics['test']})"
+
+
+def read_json(path: Path) -> Any:
+    """The content of one of a run's JSON files."""
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged ({error}). Restore it from a copy.") from error
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    """The content of `config.json`, if this release can read the folder."""
+    if not (folder / CONFIG).is_file():
+        raise FileNotFoundError(f"{folder} has no {CONFIG}. Pass the folder of one training run.")
+    description = read_json(folder / CONFIG)
+    found = description.get("format") if isinstance(description, dict) else None
+    if found != FORMAT:
+        remedy = "Upgrade ratejax" if isinstance(found, int) else "Pass a folder that ratejax made"
+        raise ValueError(f"{folder} has format {found}, and this release reads {FORMAT}. {remedy}.")
+    return description
+
+
+def read_history(folder: Path, epochs: int) -> list[dict[str, Any]]:
+    """The lines of the first epochs. An interrupted run may have written more."""
+    path = folder / HISTORY
+    try:
+        lines = path.read_bytes().splitlines() if epochs else []
+        return [json.loads(lines[epoch]) for epoch in range(epochs)]
+    except (ValueError, IndexError, FileNotFoundError) as error:
+        raise ValueError(
+            f"{path} lacks some of {epochs} epochs. Restore it from a copy."
+        ) from error
+
+
+def read_run(folder: str | Path) -> Run:
+    """The results in the folder of a finished run.
+
+    Args:
+        folder: What `ratejax train` was given as `--out`.
+
+    Returns:
+        A `Run`.
+    """
+    folder = Path(folder).expanduser()
+    description = read_description(folder)
+    if not (folder / SUMMARY).exists():
+        raise ValueError(f"The run in {folder} has not finished. Repeat its command to resume it.")
+    summary = read_json(folder / SUMMARY)
+
+    def arrays(name: str) -> dict[str, np.ndarray]:
+        with np.load(folder / f"{name}.npz", allow_pickle=False) as stored:
+            return dict(stored)
+
+    return Run(
+        description["config"],
+        description["parameters"],
+        read_history(folder, summary["epochs"]),
+        summary["metrics"],
+        *map(arrays, ARRAYS),
+    )

@@ -1,0 +1,34 @@
+"""Random crops and flips, drawn for each example on the device."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Augmentation = Literal["crop-flip", "crop", "none"]
+
+
+def augment(key: Array, images: Array, kind: Augmentation) -> Array:
+    """Shift each image by up to an eighth of its size, filling with zeros, and perhaps mirror it.
+
+    At 32×32 this is the usual padding by 4 and random crop.
+    """
+    if kind == "none":
+        return images
+    n, height, width, _ = images.shape
+    row_key, column_key, flip_key = jax.random.split(key, 3)
+
+    def sources(key: Array, size: int) -> Array:
+        shifts = jax.random.randint(key, (n, 1), -(size // 8), size // 8 + 1)
+        return jnp.arange(size)[None] + shifts
+
+    rows, columns = sources(row_key, height), sources(column_key, width)
+    if kind == "crop-flip":
+        columns = jnp.where(jax.random.bernoulli(flip_key, shape=(n, 1)), columns[:, ::-1], columns)
+
+    def read(image: Array, rows: Array, columns: Array) -> Array:
+        pixels = image.at[rows[:, None], columns[None]]
+        return pixels.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    return jax.vmap(read)(images, rows, columns)

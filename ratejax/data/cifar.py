@@ -1,0 +1,116 @@
+"""CIFAR-10 and CIFAR-100 (Krizhevsky, 2009), from the official binary archives."""
+
+import tarfile
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pooch
+
+from ratejax.data.dataset import Dataset, checked_dataset, require_memory
+
+
+class _Version(NamedTuple):
+    url: str
+    sha256: str
+    train_files: tuple[str, ...]
+    test_file: str
+    label_bytes: int  # the last one is the class
+    num_classes: int
+
+
+VERSIONS = {
+    "cifar10": _Version(
+        "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
+        "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+        tuple(f"data_batch_{i}.bin" for i in range(1, 6)),
+        "test_batch.bin",
+        1,
+        10,
+    ),
+    "cifar100": _Version(
+        "https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz",
+        "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
+        ("train.bin",),
+        "test.bin",
+        2,
+        100,
+    ),
+}
+_FILES = {name for x in VERSIONS.values() for name in (*x.train_files, x.test_file)}
+_TRAIN_SIZE, _TEST_SIZE = 50_000, 10_000
+
+
+def download(name: str) -> Path:
+    """The archive in the user's cache folder, fetched and checked if it is not there."""
+    url, sha256, *_ = VERSIONS[name]
+    try:
+        path = pooch.retrieve(
+            url, sha256, Path(url).name, pooch.os_cache("ratejax"), progressbar=True
+        )
+    except (OSError, ValueError) as error:
+        raise OSError(
+            f"Could not download {name} ({error}). Try again, or fetch {url} on a machine with a "
+            "network and pass the file's path as the data."
+        ) from error
+    return Path(str(path))
+
+
+def _from_folder(folder: Path) -> dict[str, bytes]:
+    paths = [path for path in folder.glob("*.bin") if path.name in _FILES]
+    paths = paths or [path for path in folder.glob("*/*.bin") if path.name in _FILES]
+    if len({path.parent for path in paths}) > 1:
+        raise ValueError(f"{folder} holds several data sets. Pass one, such as {paths[0].parent}.")
+    require_memory(sum(path.stat().st_size for path in paths), folder)
+    return {path.name: path.read_bytes() for path in paths}
+
+
+def _from_archive(path: Path) -> dict[str, bytes]:
+    files = {}
+    try:
+        with tarfile.open(path) as archive:
+            for member in archive:
+                name = Path(member.name).name
+                if name in _FILES and (file := archive.extractfile(member)):
+                    require_memory(member.size, path)
+                    files[name] = file.read()
+            # A compressed stream's checksum is at its end, which tarfile does not reach.
+            archive.fileobj.read()
+    except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
+        raise ValueError(
+            f"{path} is truncated, or is not a CIFAR archive or an .npz file. Fetch it again."
+        ) from error
+    return files
+
+
+def read(path: Path) -> Dataset:
+    """The data set in an official binary archive, or in the folder that it unpacks to."""
+    files = _from_folder(path) if path.is_dir() else _from_archive(path)
+    version = next(
+        (x for x in VERSIONS.values() if {*x.train_files, x.test_file} & set(files)), None
+    )
+    if version is None:
+        raise ValueError(
+            f"{path} holds neither CIFAR's .bin files nor a prepared TFDS data set. For CIFAR "
+            "take the binary version: the Python version is pickled, and is never loaded."
+        )
+
+    def records(name: str) -> np.ndarray:
+        content, size = files.get(name, b""), version.label_bytes + 3 * 32 * 32
+        if not content or len(content) % size:
+            raise ValueError(f"{path}: {name} is missing or truncated. Fetch the data again.")
+        return np.frombuffer(content, np.uint8).reshape(-1, size)
+
+    def split(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        planes = rows[:, version.label_bytes :].reshape(-1, 3, 32, 32)
+        return planes.transpose(0, 2, 3, 1), rows[:, version.label_bytes - 1]
+
+    parts, test = [records(name) for name in version.train_files], records(version.test_file)
+    train = np.concatenate(parts)
+    if len({len(part) for part in parts}) > 1 or (len(train) == _TRAIN_SIZE) != (
+        len(test) == _TEST_SIZE
+    ):
+        sizes = [len(x) for x in (*parts, test)]
+        raise ValueError(f"{path}: a file is truncated; they hold {sizes} images. Fetch it again.")
+    return checked_dataset({"train": split(train), "test": split(test)}, version.num_classes, path)

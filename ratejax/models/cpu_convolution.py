@@ -1,0 +1,100 @@
+"""Convolutions in the forms that XLA runs fastest on a CPU. Accelerators use the stock one.
+
+XLA's CPU kernel is fast for dense convolutions and their input gradients. It is several times
+slower for the kernel's gradient and for depthwise convolutions, and a hundred times slower where
+the image is smaller than the kernel.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_PIXELS_AT_A_TIME = 8192  # their patches stay in the cache
+
+
+def stock(x: Array, kernel: Array, stride: int, padding: int) -> Array:
+    """The library's convolution of NHWC images with an HWIO kernel, dense or depthwise."""
+    return lax.conv_general_dilated(
+        x,
+        kernel,
+        (stride, stride),
+        [(padding, padding)] * 2,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=x.shape[-1] // kernel.shape[2],
+    )
+
+
+def convolve(x: Array, kernel: Array, stride: int, padding: int) -> Array:
+    """The same as `stock`, to rounding."""
+    if jax.default_backend() != "cpu":
+        return stock(x, kernel, stride, padding)
+    if kernel.shape[2] != x.shape[-1]:
+        return _depthwise(x, kernel, stride, padding)
+    return _dense(x, kernel, stride, padding)
+
+
+def _shifts(x: Array, size: int, stride: int, padding: int, axis: int) -> list[Array]:
+    """What each of a kernel's `size` taps along one axis reads."""
+    x = jnp.pad(x, [(padding, padding) if i == axis else (0, 0) for i in range(x.ndim)])
+    reach = x.shape[axis] - size + 1
+    return [lax.slice_in_dim(x, tap, tap + reach, stride, axis) for tap in range(size)]
+
+
+def _taps(x: Array, size: int, stride: int, padding: int) -> list[Array]:
+    rows = _shifts(x, size, stride, padding, axis=1)
+    return [tap for row in rows for tap in _shifts(row, size, stride, padding, axis=2)]
+
+
+def _depthwise(x: Array, kernel: Array, stride: int, padding: int) -> Array:
+    taps = _taps(x, len(kernel), stride, padding)
+    factors = kernel.reshape(len(taps), 1, 1, 1, -1)
+    return sum(
+        (tap * w for tap, w in zip(taps[1:], factors[1:], strict=True)), taps[0] * factors[0]
+    )
+
+
+def _forward(x: Array, kernel: Array, stride: int, padding: int) -> Array:
+    if len(kernel) > 1 and min(x.shape[1:3]) >= len(kernel):
+        return stock(x, kernel, stride, padding)
+    patches = jnp.concatenate(_taps(x, len(kernel), stride, padding), axis=-1)
+    return patches @ kernel.reshape(-1, kernel.shape[-1])
+
+
+def _outer_sum(left: Array, right: Array) -> Array:
+    """Σ over pixels of left ⊗ right. As two products, it runs on XLA's fast batched path."""
+    parts = 2 - len(left) % 2
+    left, right = (x.reshape(parts, -1, x.shape[-1]) for x in (left, right))
+    return jnp.einsum("bpi,bpo->bio", left, right).sum(0)
+
+
+def _kernel_gradient(x: Array, g: Array, size: int, stride: int, padding: int) -> Array:
+    def of_images(pair: tuple[Array, Array]) -> Array:
+        x, g = pair
+        if stride > 1:
+            patches = jnp.concatenate(_taps(x, size, stride, padding), axis=-1)
+            return _outer_sum(patches, g).reshape(size, size, x.shape[-1], -1)
+        # Shifting x across and g down copies 2k images in place of k².
+        across = jnp.concatenate(_shifts(x, size, 1, padding, axis=2), axis=-1)
+        down = jnp.concatenate(_shifts(g, size, 1, size - 1 - padding, axis=1)[::-1], axis=-1)
+        return _outer_sum(across, down).reshape(size, x.shape[-1], size, -1).transpose(2, 0, 1, 3)
+
+    most = max(2, _PIXELS_AT_A_TIME // (g.shape[1] * g.shape[2]))
+    if size == 1 or len(x) <= most:
+        return of_images((x, g))
+    chunk = max(k for k in range(1, most + 1) if len(x) % k == 0)
+    return lax.map(of_images, tuple(a.reshape(-1, chunk, *a.shape[1:]) for a in (x, g))).sum(0)
+
+
+_dense = jax.custom_vjp(_forward, nondiff_argnums=(2, 3))
+
+
+def _dense_backward(stride: int, padding: int, saved: tuple, g: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    forward = partial(_forward, kernel=kernel, stride=stride, padding=padding)
+    (x_gradient,) = jax.linear_transpose(forward, x)(g)
+    return x_gradient, _kernel_gradient(x, g, len(kernel), stride, padding)
+
+
+_dense.defvjp(lambda x, kernel, *rest: (_forward(x, kernel, *rest), (x, kernel)), _dense_backward)
