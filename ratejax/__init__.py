@@ -3,8 +3,36 @@
 from importlib import import_module
 from types import ModuleType
 
+from ratejax.analysis.bands import Band, bootstrap
+from ratejax.analysis.bounds import (
+    PacChernoff,
+    Resolution,
+    chernoff_bound,
+    dro_gap,
+    effective_size,
+    pac_chernoff,
+    resolution,
+)
+from ratejax.analysis.collect import augmented_losses, collect_losses, collect_sketch
 from ratejax.analysis.metrics import Metrics, calibration_error, metrics
+from ratejax.analysis.proxies import (
+    distance_from_init,
+    input_bound,
+    input_gradient_norm,
+    lipschitz_estimate,
+    norm_bound,
+    parameter_norm,
+)
 from ratejax.analysis.runs import Run, read_run
+from ratejax.analysis.smoothness import (
+    Comparison,
+    Smoothness,
+    SmoothnessBound,
+    compare,
+    smoothest,
+    smoothness,
+    smoothness_bound,
+)
 from ratejax.core.estimates import (
     cgf,
     implicit_weights,
@@ -31,30 +59,55 @@ from ratejax.objectives.transforms import (
 )
 
 __all__ = [
+    "Band",
+    "Comparison",
     "Diagnostics",
     "Grid",
     "LossTransform",
     "Metrics",
+    "PacChernoff",
+    "Resolution",
     "Run",
     "Sketch",
+    "Smoothness",
+    "SmoothnessBound",
     "Tilt",
     "TransformState",
+    "augmented_losses",
+    "bootstrap",
     "calibration_error",
     "cgf",
+    "chernoff_bound",
+    "collect_losses",
+    "collect_sketch",
     "combine",
+    "compare",
+    "distance_from_init",
+    "dro_gap",
+    "effective_size",
     "implicit_weights",
+    "input_bound",
+    "input_gradient_norm",
     "inverse_rate",
     "inverse_rate_transform",
     "kl_dro",
     "kl_dro_transform",
+    "lipschitz_estimate",
     "log_loss",
     "merge",
     "metrics",
     "microbatched_value_and_grad",
+    "norm_bound",
+    "pac_chernoff",
+    "parameter_norm",
     "rate",
     "read_run",
     "regularized_loss",
+    "resolution",
     "sketch",
+    "smoothest",
+    "smoothness",
+    "smoothness_bound",
     "tilt",
     "tilted_risk",
     "tilted_risk_transform",

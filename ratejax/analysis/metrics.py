@@ -51,15 +51,20 @@ def calibration_error(confidences: Values, correct: Values, bins: int = 10) -> A
     return _calibration_error(confidences, correct, bins)
 
 
+def calibration_bins(confidences: Array, correct: Array, bins: int) -> Array:
+    """Each bin's number of predictions, their summed confidence, and how many are right."""
+    edges = (np.arange(1, bins) / bins).astype(confidences.dtype)
+    index = jnp.searchsorted(edges, confidences, method="compare_all")
+    terms = jnp.stack([jnp.ones_like(confidences), confidences, correct.astype(confidences.dtype)])
+    return jnp.sum(jax.nn.one_hot(index, bins, dtype=terms.dtype)[None] * terms[..., None], axis=1)
+
+
 @partial(jax.jit, static_argnums=2)
 def _calibration_error(confidences: Array, correct: Array, bins: int) -> Array:
     confidences = as_floats(confidences, "confidences")
-    edges = (np.arange(1, bins) / bins).astype(confidences.dtype)
-    index = jnp.searchsorted(edges, confidences, method="compare_all")
-    gaps = confidences - correct.astype(confidences.dtype)
-    sums = jnp.sum(jax.nn.one_hot(index, bins, dtype=gaps.dtype) * gaps[:, None], axis=0)
+    _, expected, right = calibration_bins(confidences, correct, bins)
     valid = jnp.all((confidences >= 0) & (confidences <= 1))
-    return jnp.sum(jnp.abs(sums)) / len(gaps) * nan_unless(valid, gaps.dtype)
+    return jnp.sum(jnp.abs(expected - right)) / len(correct) * nan_unless(valid, right.dtype)
 
 
 def metrics(logits: Values, labels: Values) -> Metrics:

@@ -70,6 +70,13 @@ def read_history(folder: Path, epochs: int) -> list[dict[str, Any]]:
         ) from error
 
 
+def read_summary(folder: Path) -> dict[str, Any]:
+    """The content of `summary.json`, which only a finished run has."""
+    if not (folder / SUMMARY).exists():
+        raise ValueError(f"The run in {folder} has not finished. Repeat its command to resume it.")
+    return read_json(folder / SUMMARY)
+
+
 def read_run(folder: str | Path) -> Run:
     """The results in the folder of a finished run.
 
@@ -80,10 +87,7 @@ def read_run(folder: str | Path) -> Run:
         A `Run`.
     """
     folder = Path(folder).expanduser()
-    description = read_description(folder)
-    if not (folder / SUMMARY).exists():
-        raise ValueError(f"The run in {folder} has not finished. Repeat its command to resume it.")
-    summary = read_json(folder / SUMMARY)
+    description, summary = read_description(folder), read_summary(folder)
 
     def arrays(name: str) -> dict[str, np.ndarray]:
         with np.load(folder / f"{name}.npz", allow_pickle=False) as stored:

@@ -25,7 +25,7 @@ def read(path: Path) -> Dataset:
             arrays = {name.lower(): np.asarray(stored[name]) for name in stored}
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(
-            f"{path} is damaged or holds pickled objects ({error}). Save plain arrays with np.savez."
+            f"{path} is damaged or holds pickled objects ({error}). Save plain arrays."
         ) from error
 
     splits = {

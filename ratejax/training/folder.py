@@ -25,8 +25,11 @@ class FolderInUseError(OSError):
 
 def _identity(description: dict[str, Any]) -> dict[str, Any]:
     """What makes two runs the same. Data is known by its content, as files move."""
-    hashes = {"data": description["data"]["sha256"], "architecture": description["architecture"]}
-    return description["config"] | {f"the hash of the {k}": v[:12] for k, v in hashes.items()}
+    hashes = {
+        "data": description["data"]["sha256"],
+        "architecture": description.get("architecture"),
+    }
+    return description["config"] | {f"the hash of the {k}": v[:12] for k, v in hashes.items() if v}
 
 
 def require_same_run(path: Path, description: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from ratejax.analysis.runs import Run
 from ratejax.training.checkpoints import Arrays
 from ratejax.training.classifier import Classifier
 from ratejax.training.config import RunConfig
-from ratejax.training.devices import DeviceData, on_first_host
+from ratejax.training.devices import DeviceData
 from ratejax.training.progress import Progress
 from ratejax.training.step import train_steps
 from ratejax.training.trainer import Trainer
@@ -55,7 +55,7 @@ def run_epoch(trainers: list[Trainer], on_steps: Callable[[int], None]) -> list[
 
 
 def train_together(trainers: list[Trainer], progress: Progress) -> None:
-    """Train runs that differ only in numbers until each is done, under vmap if there are several."""
+    """Train runs that differ only in numbers until each is done, under vmap if several."""
     epochs, steps = max(trainers[0].config.epochs, 1), trainers[0].steps_per_epoch
     progress.skip(sum(len(x.history) for x in trainers) / epochs)
     while active := [x for x in trainers if not x.done]:
@@ -82,8 +82,7 @@ def faster_together(trainers: list[Trainer]) -> bool:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return False
-    faster = together < len(trainers) * seconds(trainers[:1])
-    return on_first_host(lambda: faster)
+    return together < len(trainers) * seconds(trainers[:1])
 
 
 def train(

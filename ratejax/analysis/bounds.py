@@ -1,0 +1,191 @@
+"""Bounds that follow from a rate function. From a sample they are estimates, not certificates."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from ratejax.core.estimates import inverse_rate, rate, tilt, tilted_risk
+from ratejax.core.inputs import Values, as_array, as_floats, check_range, nan_unless
+from ratejax.core.sketches import Sketch
+
+Losses = Values | Sketch
+
+
+def checked_number(value: Values, name: str, low: float, high: float = jnp.inf) -> Array:
+    """A setting as floats. Out of range it is an error if concrete, and NaN if traced."""
+    value = as_array(float(value) if isinstance(value, int) else value)
+    check_range(value, name, low, high)
+    array = as_floats(value, name)
+    return array * nan_unless((array >= low) & (array <= high), array.dtype)
+
+
+def mean_loss(losses: Losses) -> Array:
+    """The mean of losses or of a sketch."""
+    return tilted_risk(losses, 0.0)
+
+
+class Resolution(NamedTuple):
+    """Where a sample saturates. It says nothing of the true curves beyond.
+
+    Attributes:
+        s: The largest divergence, -log P(ℓ = min ℓ): log n if there are no ties.
+        a: The largest deviation, L - min ℓ.
+    """
+
+    s: Array
+    a: Array
+
+
+def resolution(losses: Losses) -> Resolution:
+    """The largest s and a that a sample can resolve.
+
+    Args:
+        losses: Per-example losses, of shape (..., n), or a `Sketch`.
+
+    Returns:
+        A `Resolution` whose fields have shape (...).
+
+    Examples:
+        >>> print("{:.3f} {:.1f}".format(*rj.resolution(jnp.array([0, 1, 2, 7]))))
+        1.386 2.5
+    """
+    end = tilt(losses, s=jnp.float32(jnp.inf))
+    return Resolution(end.s, end.a)
+
+
+def effective_size(losses: Losses, s: Values) -> Array:
+    """How many examples the tilt at s rests on: 1/Σq², which is n at s = 0.
+
+    Args:
+        losses: One model's losses, of shape (n,), or a `Sketch` of unweighted losses.
+        s: Non-negative divergences, of any shape P.
+
+    Returns:
+        Sizes of shape P. At saturation it is the number of ties for the least loss.
+
+    Examples:
+        >>> print(*(f"{n:.1f}" for n in rj.effective_size(jnp.array([0, 1, 2, 7]), [0, 0.1, 2])))
+        4.0 3.4 1.0
+    """
+    found = tilt(losses, s=s)
+    if found.lam.shape != jnp.shape(as_array(s)):
+        raise ValueError("Pass one model's losses, of shape (n,). Use vmap for several models.")
+    n = losses.weights.sum() if isinstance(losses, Sketch) else len(as_array(losses))
+    lam = jnp.where(found.saturated, 0, found.lam)
+    once, twice = tilted_risk(losses, jnp.stack([-lam, -2 * lam]))
+    return n * jnp.exp(-jnp.maximum(2 * lam * (once - twice), found.s))
+
+
+def chernoff_bound(losses: Losses, a: Values, n: Values) -> Array:
+    """exp(-n·I(a)): at most how often the mean of n draws falls `a` or more below L.
+
+    It is exact as a bound for draws from the sample itself. Beyond the sample's `resolution` it is
+    0, which the true distribution's bound need not be.
+
+    Args:
+        losses: Held-out losses, of shape (..., m), or a `Sketch`.
+        a: Deviations below the mean, of any shape P.
+        n: The number of draws. It broadcasts against the result.
+
+    Returns:
+        Probabilities, of shape (..., *P).
+
+    Examples:
+        >>> print(f"{rj.chernoff_bound(jnp.array([0, 1, 2, 7]), 1.0, n=50):.4f}")
+        0.0176
+    """
+    rates, n = rate(losses, a), checked_number(n, "n", 1)
+    return jnp.exp(-jnp.multiply(*jnp.broadcast_arrays(n.astype(rates.dtype), rates)))
+
+
+class PacChernoff(NamedTuple):
+    """An estimate of the PAC-Chernoff bound.
+
+    Attributes:
+        bound: `train_loss` + `inverse_rate`, which bounds the expected loss.
+        train_loss: The mean training loss.
+        inverse_rate: I⁻¹(s) of the held-out losses.
+        s: (P·log k + log(1/δ))/n.
+        gap: The held-out mean loss less `inverse_rate`. For non-negative losses, Proposition 2 puts
+            it between 0 and `train_loss`.
+        saturated: Whether s is beyond the sample's `resolution`. Then `inverse_rate` is the
+            held-out mean less the least loss, whatever s is, and `gap` is that least loss: the
+            bound is tight by construction, and tells nothing that the held-out mean does not.
+    """
+
+    bound: Array
+    train_loss: Array
+    inverse_rate: Array
+    s: Array
+    gap: Array
+    saturated: Array
+
+
+def complexity(parameters: Values, n: Values, levels: Values, delta: Values) -> Array:
+    """The s of the PAC-Chernoff bound."""
+    size = checked_number(parameters, "parameters", 0) * jnp.log(
+        checked_number(levels, "levels", 1)
+    )
+    return (size - jnp.log(checked_number(delta, "delta", 1e-37, 1))) / checked_number(n, "n", 1)
+
+
+def pac_chernoff(
+    losses: Losses,
+    train_loss: Values,
+    *,
+    parameters: Values,
+    n: Values,
+    levels: Values = 2.0**32,
+    delta: Values = 0.05,
+) -> PacChernoff:
+    """Estimate the bound L ≤ training loss + I⁻¹((P·log k + log(1/δ))/n).
+
+    With the true rate function it holds for all k^P models at once, with probability 1 - δ.
+
+    Args:
+        losses: Held-out losses, of shape (m,), or a `Sketch`. Never the training losses.
+        train_loss: The mean training loss, a scalar.
+        parameters: P, the number of parameters.
+        n: The number of training examples.
+        levels: k, the values that a parameter can take; by default those of float32.
+        delta: δ, the probability that the bound fails.
+
+    Returns:
+        A `PacChernoff`.
+
+    Examples:
+        >>> found = rj.pac_chernoff(jnp.array([0, 1, 2, 7]), 0.01, parameters=272_474, n=50_000)
+        >>> print(f"{found.bound:.2f} at s = {found.s:.0f}", found.saturated)
+        2.51 at s = 121 True
+
+    References:
+        Masegosa and Ortega (2025), Theorem 1 and Proposition 2.
+    """
+    train_loss = as_floats(as_array(train_loss), "train_loss")
+    if train_loss.ndim:
+        raise ValueError(f"`train_loss` has shape {train_loss.shape}. Pass its mean, or use vmap.")
+    s = complexity(parameters, n, levels, delta)
+    found = tilt(losses, s=s)
+    if found.a.shape != s.shape:
+        raise ValueError("Pass one model's losses, of shape (m,). Use vmap for several models.")
+    train_loss = train_loss.astype(found.a.dtype)
+    gap = mean_loss(losses) - found.a
+    return PacChernoff(train_loss + found.a, train_loss, found.a, s, gap, found.saturated)
+
+
+def dro_gap(losses: Losses, s: Values) -> Array:
+    """`kl_dro` less L + I⁻¹(s): 0 for symmetric losses, and positive for a long upper tail.
+
+    Args:
+        losses: Per-example losses, of shape (..., n), or a `Sketch`.
+        s: Non-negative divergences, of any shape P.
+
+    Returns:
+        The gap, of shape (..., *P).
+
+    Examples:
+        >>> print(f"{rj.dro_gap(jnp.array([0, 1, 2, 7]), 0.1):.3f}")
+        0.168
+    """
+    return tilt(losses, s=s, tail="upper").a - inverse_rate(losses, s)

@@ -1,0 +1,135 @@
+"""The models to compare: their names and held-out losses, and what is known of their training."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ratejax.analysis import loss_files, runs
+from ratejax.analysis.loss_files import Loaded
+
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_FILLER = re.compile(r"train(ing)?|test|val(idation)?|loss(es)?", re.IGNORECASE)
+
+
+class Candidate(NamedTuple):
+    """A model in a comparison. Models with equal `examples`, other than None, are paired."""
+
+    held_out: Loaded
+    training: Loaded | None = None
+    parameters: int | None = None
+    examples: str | None = None
+
+
+class _Source(NamedTuple):
+    path: Path  # a file, or a run's folder
+    array: str | None
+
+    def parts(self) -> tuple[str, ...]:
+        path = self.path.resolve()
+        last = path.name if path.is_dir() else path.stem
+        return *path.parts[1:-1], last, *([] if self.array in (None, "arr_0") else [self.array])
+
+
+def _sources(paths: Sequence[Path], arrays: Sequence[str]) -> list[_Source]:
+    sources = []
+    for path in {path.resolve(): path for path in paths}.values():
+        if not path.exists():
+            raise FileNotFoundError(f"There is no file or folder {path}. Check the path.")
+        names = [None] if path.is_dir() else loss_files.array_names(path)
+        sources += [_Source(path, name) for name in names]
+    present = [x.array for x in sources if x.array]
+    if missing := set(arrays) - set(present):
+        raise ValueError(f"No file holds the array {min(missing)!r}; they hold {present}.")
+    return [x for x in sources if not arrays or x.array is None or x.array in arrays]
+
+
+def _named(sources: list[_Source]) -> dict[str, _Source]:
+    """Each source under the shortest end of its path that is its own."""
+    parts = {source: source.parts() for source in sources}
+    ends = Counter(x[-depth:] for x in parts.values() for depth in range(1, len(x) + 1))
+    named = {}
+    for source, own in parts.items():
+        unique = (own[-depth:] for depth in range(1, len(own) + 1) if ends[own[-depth:]] == 1)
+        name = "/".join(next(unique, ())) or ":".join(map(str, filter(None, source)))
+        named[name] = source
+    return named
+
+
+def _model_of(source: _Source) -> tuple[str, ...]:
+    """What is left of a path without words such as `train` and `test`."""
+    words = re.split(r"[\W_]+", "/".join(source.parts()))
+    return tuple(word for word in words if word and not _FILLER.fullmatch(word))
+
+
+def _owners(named: dict[str, _Source], train: Sequence[str]) -> dict[str, list[str]]:
+    """The samples of training losses, each with the models that it belongs to."""
+    files = {name: source for name, source in named.items() if not source.path.is_dir()}
+
+    def known(name: str) -> str:
+        same_file = (k for k, x in files.items() if x == (Path(name), None))
+        if (found := name if name in files else next(same_file, None)) is None:
+            raise ValueError(f"`train` names {name!r}, but the files' samples are {list(files)}.")
+        return found
+
+    given = [[known(name) for name in entry.rsplit("=", entry not in files)] for entry in train]
+    stated = {entry[0] for entry in given if len(entry) == 2}
+    training = {entry[-1] for entry in given}
+    training |= {k for k, x in files.items() if _TRAINING.search(x.parts()[-1])} - stated
+    held_out = [name for name in files if name not in training]
+    owners = {}
+    for name in sorted(training):
+        alike = [x for x in held_out if _model_of(files[x]) == _model_of(files[name])]
+        explicit = [entry[0] for entry in given if entry[1:] == [name]]
+        owners[name] = explicit or [
+            x for x in alike or held_out * (len(held_out) == 1) if x not in stated
+        ]
+    return owners
+
+
+def _from_run(folder: Path, split: str) -> Candidate:
+    description = runs.read_description(folder)
+    runs.read_summary(folder)
+    losses = folder / "losses.npz"
+    if split not in loss_files.array_names(losses):
+        raise ValueError(f"The run in {folder} has no {split} set. Train it with `validation`.")
+    # Runs on other subsets of one data set still share their held-out examples.
+    with np.load(folder / "labels.npz", allow_pickle=False) as labels:
+        examples = hashlib.sha256(labels[split].tobytes()).hexdigest()
+    held_out, training = (loss_files.load(losses, name) for name in (split, "train"))
+    return Candidate(held_out, training, description["parameters"], examples)
+
+
+def read_candidates(
+    paths: Sequence[Path], arrays: Sequence[str], train: Sequence[str], split: str, paired: bool
+) -> tuple[dict[str, Candidate], list[str]]:
+    """The models in some files and run folders, and the training losses that belong to none."""
+    named = _named(_sources(paths, arrays))
+    owners = _owners(named, train)
+    training = {name: loss_files.load(*named[name]) for name in owners}
+    candidates = {}
+    for name, source in named.items():
+        if source.path.is_dir():
+            candidates[name] = _from_run(source.path, split)
+        elif name not in owners:
+            own = [x for x, models in owners.items() if name in models]
+            if len(own) > 1:
+                raise ValueError(f"{own} all seem to be training losses of {name}. Pass only one.")
+            candidates[name] = Candidate(
+                loss_files.load(*source), training[own[0]] if own else None
+            )
+    if not candidates:
+        raise ValueError(
+            f"{list(owners)} are training losses, which say nothing of generalization. Add "
+            "held-out losses; or, if these are held out, take the word `train` out of their names."
+        )
+    if paired:
+        if len({x.held_out.size for x in candidates.values()}) > 1:
+            sizes = {name: x.held_out.size for name, x in candidates.items()}
+            raise ValueError(f"Paired samples must have one size, got {sizes}. Leave `paired` out.")
+        candidates = {name: x._replace(examples="the same") for name, x in candidates.items()}
+    return candidates, [name for name, models in owners.items() if not models]

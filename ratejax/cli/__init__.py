@@ -1,0 +1,40 @@
+"""The command line. Each command is the `main` of one module, which is imported only to run it."""
+
+import argparse
+import sys
+from importlib import import_module
+from importlib.metadata import version
+
+# Each command's extra and summary.
+_COMMANDS = {
+    "demo": ("train", "train a small CNN with and without the regularizer"),
+    "train": ("train", "train or resume one run"),
+    "sweep": ("train", "train or resume a grid of runs"),
+    "analyze": ("cli", "compare models by their per-example losses"),
+}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. A mistake in its input ends it with a message, not a traceback."""
+    parser = argparse.ArgumentParser(
+        prog="ratejax", description="Rate functions of a model's losses."
+    )
+    parser.add_argument("--version", action="version", version=version("ratejax"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    chosen, rest = parser.parse_known_args(arguments)
+    program = f"ratejax {chosen.command}"
+    try:
+        tyro, module = import_module("tyro"), import_module(f"ratejax.cli.{chosen.command}")
+    except ModuleNotFoundError as error:
+        extra = _COMMANDS[chosen.command][0]
+        sys.exit(f"{program} needs {error.name}. In ratejax's checkout: pip install '.[{extra}]'")
+    try:
+        style = tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff
+        tyro.cli(module.main, prog=program, args=rest, config=style)
+    except (ValueError, OSError, FloatingPointError) as error:
+        sys.exit(f"{program}: {error}")
+    except KeyboardInterrupt:
+        print(f"{program}: interrupted.", file=sys.stderr)
+        sys.exit(130)
