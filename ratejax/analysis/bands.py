@@ -36,10 +36,10 @@ def pooled(losses: Losses) -> Any:
     """One model's losses as one sample: sketches of groups side by side, or the array itself."""
     if isinstance(losses, Sketch):
         return Sketch(*(field.ravel() for field in losses))
-    losses = as_array(losses)
-    if jnp.ndim(losses) != 1:
-        raise ValueError(f"Pass one model's losses, of shape (n,); got shape {jnp.shape(losses)}.")
-    return losses
+    array = as_array(losses)
+    if jnp.ndim(array) != 1:
+        raise ValueError(f"Pass one model's losses, of shape (n,); got shape {jnp.shape(array)}.")
+    return array
 
 
 def units(losses: Losses) -> int:

@@ -14,9 +14,9 @@ Losses = Values | Sketch
 
 def checked_number(value: Values, name: str, low: float, high: float = jnp.inf) -> Array:
     """A setting as floats. Out of range it is an error if concrete, and NaN if traced."""
-    value = as_array(float(value) if isinstance(value, int) else value)
-    check_range(value, name, low, high)
-    array = as_floats(value, name)
+    given = as_array(float(value) if isinstance(value, int) else value)
+    check_range(given, name, low, high)
+    array = as_floats(given, name)
     return array * nan_unless((array >= low) & (array <= high), array.dtype)
 
 

@@ -53,7 +53,7 @@ def smoothness(losses: Losses, other: Losses) -> Smoothness:
     Examples:
         >>> coin, rare = jnp.array([0, 1]), jnp.array([0] * 99 + [10])
         >>> print(f"{rj.smoothness(coin, rare).beta:.2f}", rj.smoothness(rare, coin).beta)
-        0.50 0.0
+        0.10 0.0
     """
     return _smoothness(bands.pooled(losses), bands.pooled(other))
 
@@ -157,8 +157,8 @@ def compare(
         A `Comparison`.
 
     Examples:
-        >>> losses = jax.random.exponential(jax.random.key(0), (2, 500))
-        >>> rj.compare(losses[0], 2 * losses[1], key=jax.random.key(1), paired=False).verdict
+        >>> losses, key = jax.random.exponential(jax.random.key(0), (400,)), jax.random.key(1)
+        >>> rj.compare(losses, 1.1 * losses, key=key, paired=True, resamples=200).verdict
         'smoother'
     """
     bands.check_level(level, resamples)

@@ -4,6 +4,7 @@ import argparse
 import sys
 from importlib import import_module
 from importlib.metadata import version
+from typing import Any
 
 # Each command's extra and summary.
 _COMMANDS = {
@@ -12,6 +13,12 @@ _COMMANDS = {
     "sweep": ("train", "train or resume a grid of runs"),
     "analyze": ("cli", "compare models by their per-example losses"),
 }
+
+
+def _unless_abandoned(unraisable: Any) -> None:
+    # After one read or write fails, Orbax abandons the others, and each would print a traceback.
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -30,6 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
     except ModuleNotFoundError as error:
         extra = _COMMANDS[chosen.command][0]
         sys.exit(f"{program} needs {error.name}. In ratejax's checkout: pip install '.[{extra}]'")
+    sys.unraisablehook = _unless_abandoned
     try:
         style = tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff
         tyro.cli(module.main, prog=program, args=rest, config=style)

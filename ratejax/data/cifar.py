@@ -76,7 +76,8 @@ def _from_archive(path: Path) -> dict[str, bytes]:
                     require_memory(member.size, path)
                     files[name] = file.read()
             # A compressed stream's checksum is at its end, which tarfile does not reach.
-            archive.fileobj.read()
+            while archive.fileobj.read(2**20):
+                pass
     except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
         raise ValueError(
             f"{path} is truncated, or is not a CIFAR archive or an .npz file. Fetch it again."

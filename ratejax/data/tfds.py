@@ -35,7 +35,8 @@ def _resized(image: np.ndarray, size: int) -> np.ndarray:
     side = min(height, width)
     box = (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
     planes = (Image.fromarray(plane) for plane in np.moveaxis(image, -1, 0))
-    return np.stack([x.resize((size, size), Image.Resampling.BILINEAR, box) for x in planes], -1)
+    resized = (x.resize((size, size), Image.Resampling.BILINEAR, box) for x in planes)
+    return np.stack([np.asarray(x) for x in resized], -1)
 
 
 def read(source: str | Path, image_size: int | None) -> Dataset:

@@ -74,6 +74,9 @@ class Sweep(Recipe):
             for settings in self._settings(objective)
             for seed in self._crossed("seed")
         ]
+        for name in "data", "model", "objective", "seed":
+            if not self._values(name):
+                raise ValueError(f"This sweep has no runs. Give at least one `{name}`.")
         for name in "width", *SETTINGS:
             if self._values(name) and all(getattr(config, name) is None for config in configs):
                 raise ValueError(

@@ -57,8 +57,6 @@ class Trainer:
         self, config: RunConfig, data: DeviceData, model: nnx.Module | None = None
     ) -> None:
         config = config.resolved(data.platform)
-        assert config.augmentation
-        assert config.precision
         size = len(data.labels["train"])
         self.batch_size = min(config.batch_size, size)
         self.steps_per_epoch = size // self.batch_size
@@ -73,14 +71,18 @@ class Trainer:
         graph, variables = classifier.split(self._network)
         self._network.eval()
         self._evaluation_graph = nnx.graphdef(self._network)
+        assert config.augmentation
+        assert config.precision
         self.program = Program(
             graph, config.objective, config.augmentation, config.precision, data.mesh
         )
-        constants = config.learning_rate, config.momentum, config.weight_decay
         numbers = Numbers(
-            np.int32(config.seed),
-            *np.float32([*constants, config.epochs * self.steps_per_epoch]),
-            {name: np.float32(value) for name, value in config.settings().items()},
+            seed=np.int32(config.seed),
+            learning_rate=np.float32(config.learning_rate),
+            momentum=np.float32(config.momentum),
+            weight_decay=np.float32(config.weight_decay),
+            total_steps=np.float32(config.epochs * self.steps_per_epoch),
+            settings={name: np.float32(value) for name, value in config.settings().items()},
         )
         self.numbers: Numbers = replicate(data.mesh, jax.tree.map(np.asarray, numbers))
 

@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose
 
 import ratejax as rj
 
+pytestmark = pytest.mark.optimized
+
 TOLERANCE = {np.float32: 1e-5, np.float64: 1e-10}
 
 

@@ -9,6 +9,8 @@ from reference import X
 
 import ratejax as rj
 
+pytestmark = pytest.mark.optimized
+
 ESTIMATES = {
     "cgf": rj.cgf,
     "rate": rj.rate,

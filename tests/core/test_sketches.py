@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose
 
 import ratejax as rj
 
+pytestmark = pytest.mark.optimized
+
 MERGES, CHUNK = 10_000, 16
 TIME = np.linspace(0, 1, MERGES * CHUNK)
 STREAMS = {

@@ -1,0 +1,86 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from reference import X
+from scipy.special import rel_entr
+from scipy.stats import binom
+
+import ratejax as rj
+
+RNG = np.random.default_rng(0)
+
+
+def test_chernoff_bound_of_a_coin_is_its_kl_and_lies_above_the_binomial_tail():
+    heads = np.arange(1, 10)
+    bound = rj.chernoff_bound([0, 0, 0, 1], 0.25 - heads / 40, 40)
+    kl = rel_entr(heads / 40, 0.25) + rel_entr(1 - heads / 40, 0.75)
+    assert_allclose(bound, np.exp(-40 * kl), 1e-4)
+    assert (binom.cdf(heads, 40, 0.25) < bound).all()
+
+
+def test_resolution_counts_ties():
+    assert_allclose(rj.resolution([1, 1, 1, 5]), [np.log(4 / 3), 1], 1e-6)
+
+
+def test_effective_size_is_that_of_the_tilt():
+    losses, s = np.float32(2 + RNG.lognormal(size=300)), np.float32([0, 0.1, 3, 9])
+    q = (1 - np.float64(rj.implicit_weights(losses, s=s))) / 300
+    assert_allclose(rj.effective_size(losses, s), 1 / np.sum(q**2, axis=1), 1e-3)
+
+
+def test_pac_chernoff_below_and_past_saturation():
+    # (3·log 2 + log(1/δ))/50 = 0.1
+    found = rj.pac_chernoff(X, 0.25, parameters=3, n=50, levels=2, delta=8 * np.exp(-5))
+    assert_allclose(found[:5], [1.350083879, 0.25, 1.100083879, 0.1, 1.399916121], 1e-5)
+    assert not found.saturated
+    huge = rj.pac_chernoff(X + 1, 0.25, parameters=7 * 10**10, n=10**13 // 100, levels=2**64)
+    assert_allclose(huge[:5], [2.75, 0.25, 2.5, 0.7 * 64 * np.log(2), 1], 1e-5)
+    assert huge.saturated
+
+
+@pytest.mark.parametrize(
+    "bad", [{"delta": 0}, {"delta": 2}, {"n": 0}, {"levels": 0.5}, {"parameters": -1}]
+)
+def test_bad_settings_are_errors_or_nan_when_traced(bad):
+    def bound(settings):
+        return rj.pac_chernoff(X, 0.0, **settings).bound
+
+    settings = {"parameters": 1, "n": 1, "levels": 2, "delta": 0.5} | bad
+    with pytest.raises(ValueError, match=f"`{next(iter(bad))}` must be"):
+        bound(settings)
+    assert np.isnan(JITTED({k: float(x) for k, x in settings.items()}))
+
+
+JITTED = jax.jit(lambda settings: rj.pac_chernoff(X, 0.0, **settings).bound)
+
+
+def test_dro_gap():
+    assert_allclose(rj.dro_gap(X, 0.1), 3.767850871154 - 2.5 - 1.100083879039, 1e-4)
+    assert_allclose(rj.dro_gap(np.float32([0, 1, 6, 7]), 0.1), 0, atol=1e-5)
+
+
+def test_collecting_from_numpy_batches_of_any_size():
+    inputs, targets = RNG.normal(size=(2, 50))
+    batches = [
+        (inputs[at], targets[at]) for at in (slice(20), slice(0), slice(20, 40), slice(40, 50))
+    ]
+
+    def squared(outputs, targets):
+        return (outputs - targets) ** 2
+
+    losses = rj.collect_losses(np.tanh, iter(batches), squared)
+    assert_allclose(losses, (np.tanh(inputs) - targets) ** 2, 1e-6)
+    sketch = rj.collect_sketch(np.tanh, batches, squared)
+    assert_allclose(rj.inverse_rate(sketch, 0.5), rj.inverse_rate(losses, 0.5), 1e-4)
+    with pytest.raises(ValueError, match="one loss for each"):
+        rj.collect_losses(np.tanh, batches, lambda *x: squared(*x).mean())
+    with pytest.raises(ValueError, match="used up"):
+        rj.collect_losses(np.tanh, [])
+
+
+def test_averaging_views_divides_the_noise():
+    def view(key):
+        return jax.random.normal(key, (20_000,))
+
+    assert rj.augmented_losses(view, jax.random.key(0), 4).var() == pytest.approx(0.25, rel=0.03)
