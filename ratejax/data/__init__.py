@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from ratejax.data import cifar, npz, tfds, variants
-from ratejax.data.augment import Augmentation, augment
+from ratejax.data.augment import augment
 from ratejax.data.dataset import Dataset, Split, checked_dataset
 
-__all__ = ["Augmentation", "Dataset", "Split", "augment", "load"]
+__all__ = ["Dataset", "Split", "augment", "load"]
 
 
 def _digits() -> Dataset:

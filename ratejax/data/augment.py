@@ -12,7 +12,8 @@ Augmentation = Literal["crop-flip", "crop", "none"]
 def augment(key: Array, images: Array, kind: Augmentation) -> Array:
     """Shift each image by up to an eighth of its size, filling with zeros, and perhaps mirror it.
 
-    At 32×32 this is the usual padding by 4 and random crop.
+    At 32×32 this is the usual padding by 4 and random crop. `images` has the shape (n, height,
+    width, channels), and `kind` is "crop-flip", "crop" or "none".
     """
     if kind == "none":
         return images

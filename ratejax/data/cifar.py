@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pooch
 
 from ratejax.data.dataset import Dataset, checked_dataset, require_memory
 
@@ -44,6 +43,8 @@ _TRAIN_SIZE, _TEST_SIZE = 50_000, 10_000
 
 def download(name: str) -> Path:
     """The archive in the user's cache folder, fetched and checked if it is not there."""
+    import pooch  # in a notebook its progress bar warns on import, which other data need not see
+
     url, sha256, *_ = VERSIONS[name]
     try:
         path = pooch.retrieve(

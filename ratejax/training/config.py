@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from ratejax.data import Augmentation
+from ratejax.data.augment import Augmentation
 from ratejax.objectives.regularizer import split
 from ratejax.objectives.transforms import FORGOTTEN
 

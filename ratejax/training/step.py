@@ -14,7 +14,7 @@ from flax import nnx
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ratejax.data import Augmentation, augment
+from ratejax.data.augment import Augmentation, augment
 from ratejax.objectives.cross_entropy import log_loss
 from ratejax.objectives.transforms import (
     LossTransform,

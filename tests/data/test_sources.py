@@ -80,7 +80,7 @@ def test_truncated_archive(archive, kept):
 def test_download_is_checked_and_done_once(archive, tmp_path, monkeypatch):
     handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(cifar.pooch, "os_cache", lambda _: tmp_path / "cache")
+    monkeypatch.setattr("pooch.os_cache", lambda _: tmp_path / "cache")
 
     def publish(name, sha256):
         url = f"http://127.0.0.1:{server.server_port}/{name}"
