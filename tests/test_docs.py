@@ -31,7 +31,7 @@ def names(tmp_path, monkeypatch):
     pyplot.close("all")
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES))
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_examples_run(page, names):
     for example in examples(page):
         exec(example, names)

@@ -57,14 +57,12 @@ def read(source: str | Path, image_size: int | None) -> Dataset:
             "`tfds build NAME --file_format=array_record` and pass its folder."
         ) from error
 
-    features = builder.info.features
+    features = dict(builder.info.features.items())
     image_key, label_key = (builder.info.supervised_keys or ("image", "label"))[:2]
     shape = getattr(features.get(image_key), "shape", ())
     num_classes = getattr(features.get(label_key), "num_classes", None)
     if len(shape) != 3 or not num_classes:
-        raise ValueError(
-            f"{source} is not an image classification set: it has {list(features.keys())}."
-        )
+        raise ValueError(f"{source} is not an image classification set: it has {list(features)}.")
     if image_size:
         shape = image_size, image_size, shape[2] or 3
     if None in shape:

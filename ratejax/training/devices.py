@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax.experimental.multihost_utils import broadcast_one_to_all
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ratejax.data import Dataset
-from ratejax.training.step import Examples
+from ratejax.training.step import Examples, predict, train_steps
 
 
 def replicate(mesh: Mesh, tree: Any) -> Any:
@@ -45,10 +46,14 @@ def on_first_host(function: Callable[[], Any]) -> Any:
 
 
 class DeviceData:
-    """A data set on the devices. Its splits share one array, so they share compiled code."""
+    """A data set on some devices, and the steps compiled for them. Its splits share one array."""
 
     def __init__(self, dataset: Dataset, devices: Sequence[Any] | None = None) -> None:
         self.mesh = Mesh(np.array(devices or jax.devices()), ("batch",))
+        whole = NamedSharding(self.mesh, PartitionSpec())
+        jit = partial(jax.jit, in_shardings=whole, out_shardings=whole)
+        self.train_steps = jit(train_steps, static_argnums=0, donate_argnums=3)
+        self.predict = jit(predict, static_argnums=(0, 1, 2))
         self.platform: str = self.mesh.devices[0].platform
         self.image_shape, self.num_classes = dataset.image_shape, dataset.num_classes
         mean, deviation = dataset.channel_statistics()

@@ -18,7 +18,6 @@ from ratejax.training.classifier import Classifier
 from ratejax.training.config import RunConfig
 from ratejax.training.devices import DeviceData
 from ratejax.training.progress import Progress
-from ratejax.training.step import train_steps
 from ratejax.training.trainer import Trainer
 
 
@@ -43,7 +42,9 @@ def run_epoch(trainers: list[Trainer], on_steps: Callable[[int], None]) -> list[
     calls = first.steps_per_epoch if first.data.platform == "cpu" else 1
     logs = []
     for indices in np.split(batches, calls, axis=-2):
-        state, log = train_steps(first.program, numbers, first.data.examples, state, indices)
+        state, log = first.data.train_steps(
+            first.program, numbers, first.data.examples, state, indices
+        )
         logs.append(jax.device_get(log))
         on_steps(indices.shape[-2])
         if not np.isfinite(logs[-1]["objective"]).any():

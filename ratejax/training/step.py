@@ -1,4 +1,4 @@
-"""The compiled parts of training: one step, and predictions.
+"""The pure parts of training: steps and predictions.
 
 Every number of a run is traced, so runs that differ only in numbers share one compilation.
 """
@@ -81,8 +81,8 @@ def normalise(images: Array, mean: Array, deviation: Array) -> Array:
     return (images.astype(jnp.float32) - mean) / deviation
 
 
-def _spread(mesh: Mesh, x: Array, *axes: str) -> Array:
-    return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*axes)))
+def _spread(mesh: Mesh, x: Array) -> Array:
+    return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec("batch")))
 
 
 def _objective(
@@ -109,12 +109,12 @@ def _objective(
 def _step(
     program: Program, numbers: Numbers, examples: Examples, state: TrainState, indices: Array
 ) -> tuple[TrainState, dict[str, Array]]:
-    indices = _spread(program.mesh, indices, "batch")
+    indices = _spread(program.mesh, indices)
     # Counting down keeps these keys apart from those of the initial weights, which count up.
     key = jax.random.fold_in(jax.random.key(numbers.seed), ~state.step)
     images = augment(key, examples.images[indices], program.augmentation)
     images = normalise(images, examples.mean, examples.deviation).astype(program.precision)
-    images, labels = _spread(program.mesh, images, "batch"), examples.labels[indices]
+    images, labels = _spread(program.mesh, images), examples.labels[indices]
 
     def loss(params: dict) -> tuple[Array, Any]:
         model = nnx.merge(program.graph, params, state.buffers, copy=True)
@@ -136,7 +136,6 @@ def _step(
     return state, {name: value.astype(jnp.float32) for name, value in log.items()}
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=3)
 def train_steps(
     program: Program, numbers: Numbers, examples: Examples, state: TrainState, indices: Array
 ) -> tuple[TrainState, dict[str, Array]]:
@@ -152,11 +151,9 @@ def train_steps(
         state, log = step(state, indices[0])
         return state, jax.tree.map(lambda x: x[None], log)
 
-    results = (jax.vmap(steps) if indices.ndim == 3 else steps)(numbers, state, indices)
-    return jax.tree.map(partial(_spread, program.mesh), results)
+    return (jax.vmap(steps) if indices.ndim == 3 else steps)(numbers, state, indices)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
 def predict(
     graph: nnx.GraphDef,
     precision: Precision,
@@ -166,7 +163,7 @@ def predict(
     indices: Array,
 ) -> Array:
     """The logits of some examples."""
-    images = examples.images[_spread(mesh, indices, "batch")]
+    images = examples.images[_spread(mesh, indices)]
     images = normalise(images, examples.mean, examples.deviation).astype(precision)
-    logits = nnx.merge(graph, *variables, copy=True)(_spread(mesh, images, "batch"))
-    return _spread(mesh, logits.astype(jnp.float32))
+    logits = nnx.merge(graph, *variables, copy=True)(_spread(mesh, images))
+    return logits.astype(jnp.float32)

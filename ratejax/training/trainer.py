@@ -21,7 +21,7 @@ from ratejax.training.checkpoints import Arrays, from_arrays, to_arrays
 from ratejax.training.config import RunConfig
 from ratejax.training.devices import DeviceData, from_first_host, on_first_host, replicate
 from ratejax.training.folder import RunFolder
-from ratejax.training.step import Numbers, Program, TrainState, loss_transform, predict
+from ratejax.training.step import Numbers, Program, TrainState, loss_transform
 
 _PACKAGES = "ratejax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy"
 _WORK_PER_SAVE = 20  # short epochs skip checkpoints, which keeps saving under 5% of the time
@@ -152,7 +152,9 @@ class Trainer:
         size = self.batch_size if self.data.platform == "cpu" else 8 * self.batch_size
         variables, precision = (self.state.params, self.state.buffers), self.program.precision
         parts = [
-            predict(self._evaluation_graph, precision, mesh, variables, self.data.examples, row)
+            self.data.predict(
+                self._evaluation_graph, precision, mesh, variables, self.data.examples, row
+            )
             for row in np.resize(indices, (-(-len(indices) // size), size))
         ]
         return np.concatenate(jax.device_get(parts))[: len(indices)]

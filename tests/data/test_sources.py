@@ -167,7 +167,7 @@ def test_tfds_by_name_and_by_folder(tmp_path, monkeypatch):
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core.utils import gcs_utils
 
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr("tensorflow_datasets.core.constants.DATA_DIR", str(tmp_path))
     monkeypatch.setattr(gcs_utils, "_is_gcs_disabled", True)
 
     class ToyImages(tfds.core.GeneratorBasedBuilder):

@@ -55,7 +55,6 @@ def test_mistakes_stop_a_sweep_before_it_starts(sweep, message, tmp_path):
 def test_jobs_compile_once_go_past_divergence_and_skip_what_is_done(tmp_path, monkeypatch):
     traced, objective = [], step._objective
     monkeypatch.setattr(step, "_objective", lambda *x: traced.append(1) or objective(*x))
-    step.train_steps.clear_cache()
 
     paths = [tmp_path / "single" / path for path in SWEEP.runs()]
     paths[0].mkdir(parents=True)

@@ -100,6 +100,13 @@ def test_four_devices_give_the_result_of_one(trained):
     assert_allclose(run.logits["test"], trained[1].logits["test"], atol=2e-3)
 
 
+@pytest.mark.parametrize("batch_size", [3, 250])
+def test_a_batch_need_not_divide_among_the_devices(batch_size):
+    config = RunConfig(epochs=1, batch_size=batch_size, learning_rate=0.01)
+    runs = (quiet(config, devices=x, model=Linear())[1] for x in (ONE, jax.devices()))
+    assert_allclose(*(run.logits["test"] for run in runs), atol=1e-4)
+
+
 def test_checkpoint_names_of_format_1(trained):
     """Stored runs hold their arrays under these names. Changing one needs a migration."""
     epoch, arrays = checkpoints.restore(trained[0] / "checkpoints")
