@@ -10,7 +10,7 @@ import measure
 import numpy as np
 import tyro
 from scipy.optimize import brentq
-from scipy.special import rel_entr
+from scipy.special import rel_entr, softmax
 
 import ratejax as rj
 from ratejax import cli
@@ -24,6 +24,22 @@ def inverted(rate, largest):
     ]
 
 
+def by_quadrature(loss):
+    """The inverse rate of a function of a standard normal."""
+    z = np.linspace(-12, 12, 20_001)
+    p, losses = softmax(-(z**2) / 2), loss(z)
+
+    def tilt(lam):
+        return softmax(-(z**2) / 2 - lam * losses)
+
+    lams = (brentq(lambda lam, s=s: rel_entr(tilt(lam), p).sum() - s, 0, 1e9) for s in S)
+    return [(p - tilt(lam)) @ losses for lam in lams]
+
+
+def log_loss(z):
+    return np.logaddexp(0, 5 * z - 4)
+
+
 # Each distribution's sampler, and its true inverse rate at S.
 KNOWN = {
     "exponential": (
@@ -35,6 +51,11 @@ KNOWN = {
         inverted(lambda a: rel_entr(0.2 - a, 0.2) + rel_entr(0.8 + a, 0.8), 0.2),
     ),
     "normal": (lambda rng, n: rng.normal(size=n), np.sqrt(2 * S)),
+    "like log losses": (lambda rng, n: log_loss(rng.normal(size=n)), by_quadrature(log_loss)),
+    "lognormal, σ = 1.5": (
+        lambda rng, n: rng.lognormal(0, 1.5, n),
+        by_quadrature(lambda z: np.exp(1.5 * z)),
+    ),
 }
 
 

@@ -131,7 +131,8 @@ def bootstrap(
     """A pointwise confidence band for a curve, or for the difference of two models' curves.
 
     A resample holds nothing under the sample's least loss, so near saturation a band covers less
-    than `level`. Trust it where the `effective_size` is 50 or more.
+    than `level`. Trust it where the `effective_size` is 50 or more. It also covers less if a
+    few huge losses make up the variance, as with the squared errors of heavy-tailed data.
 
     Args:
         curve: `cgf`, `rate`, `inverse_rate`, `kl_dro`, or any JAX function of `(losses, points)`.

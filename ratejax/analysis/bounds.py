@@ -11,6 +11,8 @@ from ratejax.core.sketches import Sketch
 
 Losses = Values | Sketch
 
+TIE = 1e-5  # inverse rates this close are equal, as the solver promises no more
+
 
 def checked_number(value: Values, name: str, low: float, high: float = jnp.inf) -> Array:
     """A setting as floats. Out of range it is an error if concrete, and NaN if traced."""
@@ -107,11 +109,13 @@ class PacChernoff(NamedTuple):
         train_loss: The mean training loss.
         inverse_rate: I⁻¹(s) of the held-out losses.
         s: (P·log k + log(1/δ))/n.
-        gap: The held-out mean loss less `inverse_rate`. For non-negative losses, Proposition 2 puts
-            it between 0 and `train_loss`.
+        gap: The held-out mean loss less `inverse_rate`.
         saturated: Whether s is beyond the sample's `resolution`. Then `inverse_rate` is the
-            held-out mean less the least loss, whatever s is, and `gap` is that least loss: the
-            bound is tight by construction, and tells nothing that the held-out mean does not.
+            held-out mean less the least loss, whatever s is, and `gap` is that least loss. The
+            bound then tells nothing new, and if it looks tight, that is by construction.
+        consistent: Whether `gap` lies between 0 and `train_loss`, as Proposition 2 says. Above, the
+            held-out mean exceeds the bound: P or n is wrong, or the two sets are not from one
+            distribution. Below, some losses are negative. Theorems 4 and 5 need it to hold.
     """
 
     bound: Array
@@ -120,6 +124,7 @@ class PacChernoff(NamedTuple):
     s: Array
     gap: Array
     saturated: Array
+    consistent: Array
 
 
 def complexity(parameters: Values, n: Values, levels: Values, delta: Values) -> Array:
@@ -171,7 +176,9 @@ def pac_chernoff(
         raise ValueError("Pass one model's losses, of shape (m,). Use vmap for several models.")
     train_loss = train_loss.astype(found.a.dtype)
     gap = mean_loss(losses) - found.a
-    return PacChernoff(train_loss + found.a, train_loss, found.a, s, gap, found.saturated)
+    consistent = (gap >= -TIE * found.a) & (gap <= train_loss + TIE * found.a)
+    bound = train_loss + found.a
+    return PacChernoff(bound, train_loss, found.a, s, gap, found.saturated, consistent)
 
 
 def dro_gap(losses: Losses, s: Values) -> Array:

@@ -12,8 +12,10 @@ import numpy as np
 from ratejax.analysis import loss_files, runs
 from ratejax.analysis.loss_files import Loaded
 
-_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
-_FILLER = re.compile(r"train(ing)?|test|val(idation)?|loss(es)?", re.IGNORECASE)
+_SPLITS = {"train": "train", "training": "train", "test": "test"}
+_SPLITS |= dict.fromkeys(["val", "valid", "validation"], "validation")
+_FILLER = {*_SPLITS, "loss", "losses", "set"}
+_NOT_LOSSES = re.compile(r"labels?|targets?|correct|pred(iction)?s?|logits?|ids?|ind(ex|ices)|y")
 
 
 class Candidate(NamedTuple):
@@ -45,6 +47,16 @@ def _sources(paths: Sequence[Path], arrays: Sequence[str]) -> list[_Source]:
     present = [x.array for x in sources if x.array]
     if missing := set(arrays) - set(present):
         raise ValueError(f"No file holds the array {min(missing)!r}; they hold {present}.")
+    for path, name in sources:
+        if (
+            name
+            and not arrays
+            and _NOT_LOSSES.fullmatch("_".join(x for x in _words(name) if x not in _SPLITS))
+        ):
+            raise ValueError(
+                f"{path}: the array {name!r} looks like logits or labels, not losses. Choose the "
+                f"losses among {present} with --arrays."
+            )
     return [x for x in sources if not arrays or x.array is None or x.array in arrays]
 
 
@@ -60,10 +72,30 @@ def _named(sources: list[_Source]) -> dict[str, _Source]:
     return named
 
 
+def _words(name: str) -> list[str]:
+    """The words of snake_case, camelCase, `trainloss` or `train2`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z]|loss|\d)", " ", name)
+    return re.findall(r"[^\W_]+", spaced.lower())
+
+
+def _split_of(source: _Source) -> str | None:
+    """The split that a sample's own name mentions."""
+    return next((_SPLITS[word] for word in _words(source.parts()[-1]) if word in _SPLITS), None)
+
+
 def _model_of(source: _Source) -> tuple[str, ...]:
     """What is left of a path without words such as `train` and `test`."""
-    words = re.split(r"[\W_]+", "/".join(source.parts()))
-    return tuple(word for word in words if word and not _FILLER.fullmatch(word))
+    return tuple(word for word in _words("/".join(source.parts())) if word not in _FILLER)
+
+
+def _one_split(sources: list[_Source], split: str) -> list[_Source]:
+    """Where a file has a model's test and validation losses, keep only those of `split`."""
+    present = {(x.path, _model_of(x)) for x in sources if x.array and _split_of(x) == split}
+    return [
+        x
+        for x in sources
+        if _split_of(x) in (split, "train", None) or (x.path, _model_of(x)) not in present
+    ]
 
 
 def _owners(named: dict[str, _Source], train: Sequence[str]) -> dict[str, list[str]]:
@@ -79,15 +111,17 @@ def _owners(named: dict[str, _Source], train: Sequence[str]) -> dict[str, list[s
     given = [[known(name) for name in entry.rsplit("=", entry not in files)] for entry in train]
     stated = {entry[0] for entry in given if len(entry) == 2}
     training = {entry[-1] for entry in given}
-    training |= {k for k, x in files.items() if _TRAINING.search(x.parts()[-1])} - stated
+    unnamed = {name for name, x in files.items() if set(_words(x.parts()[-1])) <= _FILLER}
+    anyone_s = training | unnamed  # these can go to the only model, whatever its name
+    training |= {name for name, x in files.items() if _split_of(x) == "train"} - stated
     held_out = [name for name in files if name not in training]
     owners = {}
     for name in sorted(training):
         alike = [x for x in held_out if _model_of(files[x]) == _model_of(files[name])]
+        if not alike and name in anyone_s and len(held_out) == 1:
+            alike = held_out
         explicit = [entry[0] for entry in given if entry[1:] == [name]]
-        owners[name] = explicit or [
-            x for x in alike or held_out * (len(held_out) == 1) if x not in stated
-        ]
+        owners[name] = explicit or [x for x in alike if x not in stated]
     return owners
 
 
@@ -106,9 +140,9 @@ def _from_run(folder: Path, split: str) -> Candidate:
 
 def read_candidates(
     paths: Sequence[Path], arrays: Sequence[str], train: Sequence[str], split: str, paired: bool
-) -> tuple[dict[str, Candidate], list[str]]:
-    """The models in some files and run folders, and the training losses that belong to none."""
-    named = _named(_sources(paths, arrays))
+) -> tuple[dict[str, Candidate], dict[str, list[str]]]:
+    """The models in some files and run folders, and whose each sample of training losses is."""
+    named = _named(_one_split(_sources(paths, arrays), split))
     owners = _owners(named, train)
     training = {name: loss_files.load(*named[name]) for name in owners}
     candidates = {}
@@ -132,4 +166,4 @@ def read_candidates(
             sizes = {name: x.held_out.size for name, x in candidates.items()}
             raise ValueError(f"Paired samples must have one size, got {sizes}. Leave `paired` out.")
         candidates = {name: x._replace(examples="the same") for name, x in candidates.items()}
-    return candidates, [name for name, models in owners.items() if not models]
+    return candidates, owners

@@ -41,7 +41,7 @@ def collect_losses(apply: Apply, batches: Iterable[Any], loss: Loss = log_loss) 
 
     Args:
         apply: Maps a batch of inputs to outputs, in any framework whose arrays NumPy can read.
-            Put the model in evaluation mode; in PyTorch, call this under `torch.no_grad()`.
+            Put the model in evaluation mode; in PyTorch, return `logits.detach().float().cpu()`.
         batches: Pairs `(inputs, targets)`, of any sizes.
         loss: Maps outputs and targets to one loss for each example.
 

@@ -67,18 +67,23 @@ def findings(models: dict[str, Candidate], settings: BoundSettings) -> dict[str,
     losses = {name: model.held_out.losses for name, model in models.items()}
     evidence = {k: smoothness.evidence(x, jax.random.key(0), RESAMPLES) for k, x in losses.items()}
     bounds = {name: _bound(model, settings) for name, model in models.items()}
-    complete = {name: pac for name, pac in bounds.items() if pac and models[name].training}
-    fitted = {name: pac for name, pac in complete.items() if pac.train_loss <= settings.epsilon}
-    chosen = smoothness.smoothest(fitted, settings.epsilon) if fitted else None
+    fitted = {
+        name: pac for name, pac in bounds.items() if pac and pac.train_loss <= settings.epsilon
+    }
+    least = None
+    if fitted and all(pac.consistent for pac in fitted.values()):
+        least = fitted[smoothness.smoothest(fitted, settings.epsilon)].bound
 
     found = {}
     for name, model in models.items():
-        pac = (x := bounds[name]) and {k: None if v != v else v for k, v in _plain(x).items()}
+        pac = _plain(bounds[name]) if bounds[name] else None
+        if pac and not model.training:
+            pac |= dict.fromkeys(["bound", "train_loss", "consistent"])
+        judged = name in fitted and least is not None
         found[name] = _description(model, evidence[name]) | {
             "pac_chernoff": pac,
             "interpolates": model.training and model.training.mean <= settings.epsilon,
-            "smoothest_interpolator": name in fitted
-            and bool(fitted[name].bound == fitted[chosen or name].bound),
+            "smoothest_interpolator": bool(fitted[name].bound == least) if judged else None,
             "versus": {},
         }
 

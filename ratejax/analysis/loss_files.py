@@ -85,7 +85,7 @@ def _header(file: IO[bytes], what: str) -> tuple[int, np.dtype]:
         )
     if math.prod(shape) == 1:
         raise ValueError(
-            f"{what} is a single number. Save one loss for each example, not the mean."
+            f"{what} is a single number. Save a loss for each example, or use --arrays."
         )
     return math.prod(shape), dtype
 

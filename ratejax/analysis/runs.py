@@ -9,6 +9,7 @@ import numpy as np
 
 FORMAT = 1
 CONFIG, HISTORY, SUMMARY = "config.json", "metrics.jsonl", "summary.json"
+DIVERGED = "diverged.txt"
 ARRAYS = "losses", "logits", "labels"  # each is an .npz file with an array for each split
 
 
@@ -38,6 +39,15 @@ class Run:
         return f"Run({self.config['model']}, {len(self.history)} epochs, {self.metrics['test']})"
 
 
+def make_folder(path: Path) -> None:
+    """Create an output folder, unless it is there."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        cause = "a file has that name" if path.is_file() else error.strerror
+        raise OSError(f"Cannot make the folder {path}: {cause}. Choose another `out`.") from error
+
+
 def read_json(path: Path) -> Any:
     """The content of one of a run's JSON files."""
     try:
@@ -52,9 +62,10 @@ def read_description(folder: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"{folder} has no {CONFIG}. Pass the folder of one training run.")
     description = read_json(folder / CONFIG)
     found = description.get("format") if isinstance(description, dict) else None
+    if not isinstance(found, int):
+        raise ValueError(f"{folder} has a {CONFIG} that is not ratejax's. Choose another folder.")
     if found != FORMAT:
-        remedy = "Upgrade ratejax" if isinstance(found, int) else "Pass a folder that ratejax made"
-        raise ValueError(f"{folder} has format {found}, and this release reads {FORMAT}. {remedy}.")
+        raise ValueError(f"{folder} has format {found}, not {FORMAT}. Upgrade ratejax to read it.")
     return description
 
 
@@ -72,6 +83,8 @@ def read_history(folder: Path, epochs: int) -> list[dict[str, Any]]:
 
 def read_summary(folder: Path) -> dict[str, Any]:
     """The content of `summary.json`, which only a finished run has."""
+    if (folder / DIVERGED).exists():
+        raise ValueError(f"{folder} has no results. {(folder / DIVERGED).read_text().strip()}")
     if not (folder / SUMMARY).exists():
         raise ValueError(f"The run in {folder} has not finished. Repeat its command to resume it.")
     return read_json(folder / SUMMARY)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from ratejax.analysis import bands
-from ratejax.analysis.bounds import Losses, PacChernoff, effective_size, mean_loss, resolution
+from ratejax.analysis.bounds import TIE, Losses, PacChernoff, effective_size, mean_loss, resolution
 from ratejax.core.estimates import inverse_rate, tilted_risk
 from ratejax.core.inputs import nan_unless
 
@@ -21,7 +21,6 @@ LEAST_EFFECTIVE_SIZE = 50  # under this, bands cover too little to decide anythi
 DIVERGENCES = np.logspace(-4, 1.5, 67, dtype=np.float32)  # 12 to a decade
 
 _POINTS, _LEAST_S = 256, 1e-6
-_TIE = 1e-5  # curves this close are equal, as the solver promises no more
 
 
 class Smoothness(NamedTuple):
@@ -30,7 +29,8 @@ class Smoothness(NamedTuple):
     Attributes:
         beta: The largest β for which it is β-smoother; 0 if it is not smoother at all.
         s: Its rate at β.
-        throughout: Whether it stays so up to its `resolution`, where `beta` then stops.
+        throughout: Whether it stays so up to its `resolution`, where `beta` then stops. For
+            constant losses that is at 0, though they are smoother than any others.
     """
 
     beta: Array
@@ -65,7 +65,7 @@ def _smoothness(losses: Losses, other: Losses) -> Smoothness:
     def narrow(bracket: tuple[Array, Array, Array], _: None) -> tuple[tuple, Array]:
         s = jnp.geomspace(bracket[0], bracket[1], _POINTS, dtype=end.s.dtype)
         own, theirs = inverse_rate(losses, s), inverse_rate(other, s)
-        holds = own <= theirs.astype(own.dtype) * (1 + _TIE)
+        holds = own <= theirs.astype(own.dtype) * (1 + TIE)
         first = jnp.where(holds.all(), _POINTS - 1, jnp.argmin(holds))
         last = jnp.maximum(first - 1, 0)
         return (s[last], s[first], own[last]), jnp.stack([holds[0], holds.all()])
@@ -120,7 +120,7 @@ def decide(first: Evidence, second: Evidence, paired: bool, level: float) -> Com
     _, low, high = jax.device_get(
         bands.band(bands.difference(first.curves, second.curves, paired), level)
     )
-    margin = _TIE * np.asarray(first.curves[0])
+    margin = TIE * np.asarray(first.curves[0])
     for verdict, clear, winner in (
         ("smoother", high < -margin, first),
         ("rougher", low > margin, second),
@@ -170,8 +170,8 @@ class SmoothnessBound(NamedTuple):
     """Theorem 4 for two samples.
 
     Attributes:
-        applies: Whether both samples are non-negative, and the model is β-smoother for a β at least
-            its inverse rate at the bound's s.
+        applies: Whether the model's bound is `consistent`, the other's losses are non-negative, and
+            the model is β-smoother for a β at least its inverse rate at the bound's s.
         bound: Then the other model's mean loss plus this one's training loss; else ∞.
         saturated: Whether s is beyond the model's sample. The theorem then says little more than
             that its held-out mean, less its least loss, is the smaller.
@@ -195,15 +195,14 @@ def smoothness_bound(losses: Losses, other: Losses, pac: PacChernoff) -> Smoothn
 
     Examples:
         >>> losses = jnp.array([0, 1, 2, 7])
-        >>> pac = rj.pac_chernoff(losses, 0.01, parameters=100, n=10_000)
+        >>> pac = rj.pac_chernoff(losses, 0.01, parameters=10_000, n=1000)
         >>> print(f"{rj.smoothness_bound(losses, 2 * losses, pac).bound:.2f}")
         5.01
     """
     losses, other = bands.pooled(losses), bands.pooled(other)
     found = smoothness(losses, other)
     applies = found.throughout | ((found.beta >= pac.inverse_rate) & (found.s >= pac.s))
-    for sample in losses, other:
-        applies &= tilted_risk(sample, -jnp.inf) >= 0
+    applies &= pac.consistent & (tilted_risk(other, -jnp.inf) >= 0)
     bound = jnp.where(applies, mean_loss(other) + pac.train_loss, jnp.inf)
     return SmoothnessBound(applies, bound, pac.saturated)
 
@@ -222,7 +221,7 @@ def smoothest(bounds: Mapping[str, PacChernoff], epsilon: float) -> str:
         The chosen model's name.
 
     Examples:
-        >>> losses, sizes = jnp.array([0, 1, 2, 7]), {"parameters": 100, "n": 10_000}
+        >>> losses, sizes = jnp.array([0, 1, 2, 7]), {"parameters": 10_000, "n": 1000}
         >>> fitted = rj.pac_chernoff(losses, 0.001, **sizes)
         >>> unfitted = rj.pac_chernoff(losses / 9, 0.5, **sizes)
         >>> rj.smoothest({"fitted": fitted, "unfitted": unfitted}, epsilon=0.01)
@@ -233,4 +232,9 @@ def smoothest(bounds: Mapping[str, PacChernoff], epsilon: float) -> str:
     fitted = {name: float(pac.bound) for name, pac in bounds.items() if pac.train_loss <= epsilon}
     if not fitted:
         raise ValueError(f"No model has a training loss of at most {epsilon}. Raise `epsilon`.")
+    if doubtful := [name for name in fitted if not bounds[name].consistent]:
+        raise ValueError(
+            f"The bound of {doubtful[0]} is not `consistent` with its held-out losses, so Theorem "
+            "5 does not apply. Check `parameters` and `n`, and that no loss is negative."
+        )
     return min(fitted, key=fitted.__getitem__)

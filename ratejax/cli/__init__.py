@@ -1,6 +1,8 @@
 """The command line. Each command is the `main` of one module, which is imported only to run it."""
 
 import argparse
+import os
+import signal
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -21,6 +23,27 @@ def _unless_abandoned(unraisable: Any) -> None:
         sys.__unraisablehook__(unraisable)
 
 
+def _interrupted(*_: object) -> None:
+    # JAX can swallow a KeyboardInterrupt, and a run's folder is safe to leave at any moment.
+    show_cursor = b"\x1b[?25h" * os.isatty(2)
+    os.write(2, show_cursor + b"\nInterrupted. The same command resumes a run or a sweep.\n")
+    os._exit(130)
+
+
+def _run(command: str, arguments: list[str]) -> None:
+    program = f"ratejax {command}"
+    try:
+        tyro, module = import_module("tyro"), import_module(f"ratejax.cli.{command}")
+    except ModuleNotFoundError as error:
+        extra = _COMMANDS[command][0]
+        sys.exit(f"{program} needs {error.name}. In ratejax's checkout: pip install '.[{extra}]'")
+    try:
+        style = tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff
+        tyro.cli(module.main, prog=program, args=arguments, config=style)
+    except (ValueError, OSError, FloatingPointError) as error:
+        sys.exit(f"{program}: {error}")
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. A mistake in its input ends it with a message, not a traceback."""
     parser = argparse.ArgumentParser(
@@ -31,18 +54,10 @@ def main(arguments: list[str] | None = None) -> None:
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
     chosen, rest = parser.parse_known_args(arguments)
-    program = f"ratejax {chosen.command}"
-    try:
-        tyro, module = import_module("tyro"), import_module(f"ratejax.cli.{chosen.command}")
-    except ModuleNotFoundError as error:
-        extra = _COMMANDS[chosen.command][0]
-        sys.exit(f"{program} needs {error.name}. In ratejax's checkout: pip install '.[{extra}]'")
+    previous = signal.signal(signal.SIGINT, _interrupted), sys.unraisablehook
     sys.unraisablehook = _unless_abandoned
     try:
-        style = tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff
-        tyro.cli(module.main, prog=program, args=rest, config=style)
-    except (ValueError, OSError, FloatingPointError) as error:
-        sys.exit(f"{program}: {error}")
-    except KeyboardInterrupt:
-        print(f"{program}: interrupted.", file=sys.stderr)
-        sys.exit(130)
+        _run(chosen.command, rest)
+    finally:
+        signal.signal(signal.SIGINT, previous[0])
+        sys.unraisablehook = previous[1]

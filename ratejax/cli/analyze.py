@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from ratejax import plots
 from ratejax.analysis.candidates import Candidate, read_candidates
 from ratejax.analysis.findings import BoundSettings, findings
+from ratejax.analysis.runs import make_folder
 from ratejax.cli.output import FigureFormat, print_table
 from ratejax.cli.verdict import Findings, verdict
 from ratejax.plots.curves import draw_inverse_rate
@@ -45,7 +46,6 @@ def _row(name: str, found: dict[str, Any]) -> list[str]:
 
 
 def _write_figures(models: dict[str, Candidate], found: Findings, out: Path, format: str) -> None:
-    out.mkdir(parents=True, exist_ok=True)
     figures = {x: Figure((5, 3.8), dpi=200, layout="constrained") for x in _FIGURES}
     cgf_axes, rate_axes, inverse_axes = (figure.subplots() for figure in figures.values())
     for name, model in models.items():
@@ -86,26 +86,26 @@ def main(
             "train" in their name are known without it.
         paired: The files hold the same examples in the same order. Run folders know this.
         arrays: Read only these arrays of the .npz files.
-        split: Which held-out losses to take from run folders.
+        split: Which held-out losses to take, where a model has both.
         json: Print JSON in place of the table. Figures are then written only with --out.
         out: The folder for the figures; by default ratejax-analysis.
         format: The figures' file type.
     """
     if not paths:
         raise ValueError("Pass at least one run folder, .npy file or .npz file.")
-    models, unmatched = read_candidates(paths, arrays, train, split, paired)
-    for name in unmatched:
-        print(
-            f"{name} holds training losses, so it is not compared. To use them in a bound, say "
-            f"whose they are: --train MODEL={name}",
-            file=sys.stderr,
-        )
+    models, owners = read_candidates(paths, arrays, train, split, paired)
+    for name, whose in owners.items():
+        note = f"{name} is read as training losses of {', '.join(whose) or 'no known model'}."
+        remedy = f" Say whose with --train MODEL={name}, or rename it if it is held out."
+        print(note + remedy * (not whose), file=sys.stderr)
+    if out := out or (None if json else Path("ratejax-analysis")):
+        make_folder(out)
     found = findings(models, BoundSettings(parameters, levels, n, delta, epsilon))
     if json:
         print(dumps(found, indent=2, allow_nan=False))
     else:
         print_table(_HEADS, (_row(name, entry) for name, entry in found.items()))
         print(verdict(found, epsilon), flush=True)
-    if out or not json:
-        _write_figures(models, found, out := out or Path("ratejax-analysis"), format)
+    if out:
+        _write_figures(models, found, out, format)
         print(f"\nThe figures are in {out}", file=sys.stderr if json else sys.stdout)

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from ratejax import data as datasets
 from ratejax import plots
-from ratejax.analysis.runs import Run
+from ratejax.analysis.runs import Run, make_folder
 from ratejax.cli.output import METRIC_HEADS, FigureFormat, metric_cells, print_table
 from ratejax.training import RunConfig, keep_freed_memory
 from ratejax.training.devices import DeviceData
@@ -74,7 +74,7 @@ def main(
     base = RunConfig(data=data, model="small_cnn", subset=subset, epochs=epochs)
     base = replace(base, batch_size=batch_size, evaluate_every=max(epochs, 1))
     on_devices = DeviceData(datasets.load(data, **base.data_options()))
-    out.mkdir(parents=True, exist_ok=True)
+    make_folder(out)
     results: dict[str, list[Run]] = {name: [] for name in _OBJECTIVES}
     with Progress(len(_OBJECTIVES) * seeds, epoch_lines=False) as progress:
         for seed in range(seeds):

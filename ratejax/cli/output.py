@@ -14,7 +14,8 @@ _FORMATS = {"top1": (100, 2), "top5": (100, 2), "nll": (1, 4), "variance": (1, 3
 
 def metric_cells(metrics: dict[str, float]) -> list[str]:
     """A row under `METRIC_HEADS`."""
-    return [f"{metrics[name] * unit:.{digits}f}" for name, (unit, digits) in _FORMATS.items()]
+    values = [(metrics[name] * unit, digits) for name, (unit, digits) in _FORMATS.items()]
+    return [f"{x:.{digits}f}" if x < 1e5 else f"{x:.2e}" for x, digits in values]
 
 
 def print_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

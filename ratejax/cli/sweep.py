@@ -10,6 +10,8 @@ from ratejax.training import keep_freed_memory
 def main(sweep: Sweep, out: Path, job: int = 0, jobs: int = 1, replicas: int | None = None) -> None:
     """Train a grid of runs. The same command resumes it, and skips the runs that are done.
 
+    Only the flags shown with [...] take several values, after one flag: --lam 0.1 0.5.
+
     Args:
         out: The folder that holds the runs' folders.
         job: Which part of the grid to train, from 0.

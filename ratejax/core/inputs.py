@@ -25,7 +25,8 @@ def as_array(values: Values, keep_integers: bool = False) -> Any:
         return jnp.asarray(values)
     array = np.asarray(values)
     if array.dtype.kind in "OSU":
-        raise TypeError(f"Expected numbers, got {values!r:.60}. Pass an array of real numbers.")
+        remedy = "Only loss transforms take schedules" if callable(values) else "Pass a real array"
+        raise TypeError(f"Expected numbers, got {values!r:.60}. {remedy}.")
     # JAX takes only the native byte order, and would wrap integers beyond 32 bits.
     wide = array.dtype.kind in "iu" and array.itemsize > 4 and not keep_integers
     return array.astype(float if wide else array.dtype.newbyteorder("="), copy=False)
@@ -83,6 +84,8 @@ def checked_weights(weights: Values | None, where: Values | None) -> tuple[Any, 
     """`weights` and `where`, ready to pass into jit."""
     weights, where = (None if x is None else as_array(x) for x in (weights, where))
     check_range(weights, "weights", 0, remedy="Give an example weight 0 to ignore it.")
+    if getattr(where, "dtype", bool) != np.bool_:
+        check_range(where, "where", 0, 1, "It is a mask, not a list of indices.")
     return weights, where
 
 

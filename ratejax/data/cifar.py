@@ -81,7 +81,8 @@ def _from_archive(path: Path) -> dict[str, bytes]:
                 pass
     except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
         raise ValueError(
-            f"{path} is truncated, or is not a CIFAR archive or an .npz file. Fetch it again."
+            f"{path} is truncated, or is not a CIFAR archive. Fetch it again; or, for your own "
+            "arrays, use np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."
         ) from error
     return files
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
+_SCALE_GAP = 30  # splits this far apart were scaled differently, as by a forgotten 1/255
+
 
 class Split(NamedTuple):
     """Images (n, height, width, channels) as uint8 or float32, and int32 labels (n,)."""
@@ -68,7 +70,7 @@ def _checked_images(images: np.ndarray, what: str) -> np.ndarray:
     if images.ndim not in (3, 4) or images.dtype.kind not in "buif" or not images.size:
         raise ValueError(
             f"{what} images must be numbers of shape (n, height, width) or (n, height, width, "
-            f"channels), and not empty; got {images.dtype} of shape {images.shape}."
+            f"channels), and not empty; got {images.dtype} of shape {images.shape}. Reshape them."
         )
     if images.ndim == 4 and images.shape[1] in (1, 3) and 4 < images.shape[3] == images.shape[2]:
         raise ValueError(
@@ -84,11 +86,14 @@ def _checked_images(images: np.ndarray, what: str) -> np.ndarray:
 
 
 def _checked_labels(labels: np.ndarray, count: int, what: str) -> np.ndarray:
-    if labels.shape not in ((count,), (count, 1)) or labels.dtype.kind not in "buif":
+    if labels.dtype.kind not in "buif":
         raise ValueError(
-            f"{what} labels must be one class index for each of the {count} images, got "
-            f"{labels.dtype} of shape {labels.shape}. For one-hot labels save labels.argmax(1)."
+            f"{what} labels are {labels.dtype}, not numbers. Number the classes, as "
+            "np.unique(all_labels, return_inverse=True)[1] does."
         )
+    if labels.shape not in ((count,), (count, 1)):
+        remedy = "For one-hot labels save labels.argmax(1)" if labels.ndim == 2 else "Save one each"
+        raise ValueError(f"{what} labels have shape {labels.shape}, for {count} images. {remedy}.")
     labels = labels.ravel().astype(np.float64)
     bad = ~((labels >= 0) & (labels < 2**31) & (labels == np.floor(labels)))
     if bad.any():
@@ -97,6 +102,11 @@ def _checked_labels(labels: np.ndarray, count: int, what: str) -> np.ndarray:
             "Number the classes 0, 1, 2 and so on, and remove unlabelled images."
         )
     return labels.astype(np.int32)
+
+
+def _magnitude(images: np.ndarray) -> float:
+    """The largest pixel of a typical image."""
+    return float(np.median(np.abs(images[:: 1 + len(images) // 256]).max((1, 2, 3))))
 
 
 def checked_dataset(
@@ -116,6 +126,8 @@ def checked_dataset(
                 f"{source}: the train label {num_classes - 1} seems out of range, as only {used} "
                 "classes occur. Number them from 0, or add an array `num_classes` to the file."
             )
+    if num_classes < 2:
+        raise ValueError(f"{source} has only one class. Check its labels.")
     for name, (images, labels) in splits.items():
         if labels.max() >= num_classes:
             raise ValueError(
@@ -126,5 +138,11 @@ def checked_dataset(
             raise ValueError(
                 f"{source}: the {name} images are {images.dtype} of shape {images.shape[1:]}, the "
                 f"train images {train.images.dtype} of {train.images.shape[1:]}. Save them alike."
+            )
+        low, high = sorted(sizes := (_magnitude(images), _magnitude(train.images)))
+        if 0 < _SCALE_GAP * low < high:
+            raise ValueError(
+                f"{source}: the {name} pixels reach {sizes[0]:.3g}, the train pixels "
+                f"{sizes[1]:.3g}. Scale them alike."
             )
     return Dataset(splits, num_classes)

@@ -1,5 +1,6 @@
 """A user's own arrays."""
 
+import itertools
 import zipfile
 import zlib
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 from ratejax.data.dataset import Dataset, checked_dataset, require_memory
 
 _SPLITS = {"train": "train", "test": "test", "val": "validation"}
+_SPLITS |= dict.fromkeys(["valid", "validation"], "validation")
 _NAMINGS = ("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("{}_x", "{}_y")
 
 
@@ -28,12 +30,13 @@ def read(path: Path) -> Dataset:
             f"{path} is damaged or holds pickled objects ({error}). Save plain arrays."
         ) from error
 
-    splits = {
-        split: (arrays[images.format(key)], arrays[labels.format(key)])
-        for images, labels in _NAMINGS
-        for key, split in _SPLITS.items()
-        if {images.format(key), labels.format(key)} <= set(arrays)
-    }
+    splits = {}
+    for naming, (key, split) in itertools.product(_NAMINGS, _SPLITS.items()):
+        names = [pattern.format(key) for pattern in naming]
+        if found := [arrays[name] for name in names if name in arrays]:
+            if len(found) < 2 or split in splits:
+                raise ValueError(f"{path} holds {list(arrays)}. Save one {split} pair: {names}.")
+            splits[split] = tuple(found)
     if not {"train", "test"} <= set(splits):
         raise ValueError(
             f"{path} holds the arrays {list(arrays)}. Save it with "

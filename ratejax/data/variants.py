@@ -19,15 +19,15 @@ def _stratified(labels: np.ndarray, count: int, random: np.random.RandomState) -
 
 
 def with_validation(dataset: Dataset, size: float, seed: int) -> Dataset:
-    """Hold out a share of the training examples, or a number of them if `size` is 1 or more."""
+    """Hold out a share of the training examples, or a number of them if `size` is over 1."""
     train = dataset.splits["train"]
     count = round(size if size >= 1 else size * len(train.labels))
     if "validation" in dataset.splits:
         raise ValueError("The data has a validation split of its own; leave `validation` out.")
-    if not 0 < count < len(train.labels):
+    if not 0 < count < len(train.labels) or size == 1 or (size > 1 and size != count):
         raise ValueError(
-            f"`validation` asks for {count} of the {len(train.labels)} training examples. "
-            "Give a share such as 0.1, or a count that leaves some on each side."
+            f"`validation` is {size:g}, of {len(train.labels)} training examples. "
+            "Give a share such as 0.1, or a count over 1 that leaves some on each side."
         )
     held = _stratified(train.labels, count, _random(seed, 0))
     splits = {"train": train.take(~held), "validation": train.take(held)}

@@ -16,7 +16,8 @@ def log_loss(logits: Values, labels: Values, *, where: Values | None = None) -> 
     make the inverse rate saturate early.
 
     Args:
-        logits: Shape (..., classes). A logit of -∞ rules its class out.
+        logits: Shape (..., classes). A logit of -∞ rules its class out. For one binary logit z,
+            pass the two logits (0, z).
         labels: Integers in [0, classes), of shape (...) or of its last axes. A label out of range
             is an error if it is concrete, and gives NaN if it is traced.
         where: A mask of shape (...), for padding. A masked example has loss 0 and gradient 0,

@@ -15,7 +15,7 @@ from ratejax.studies.grid import Sweep
 from ratejax.training.classifier import named_network
 from ratejax.training.config import RunConfig
 from ratejax.training.devices import DeviceData
-from ratejax.training.folder import DIVERGED, FolderInUseError, require_same_run
+from ratejax.training.folder import FolderInUseError, require_same_run
 from ratejax.training.loop import faster_together, train_together
 from ratejax.training.progress import Progress
 from ratejax.training.trainer import Trainer
@@ -43,7 +43,9 @@ class Outcome(NamedTuple):
 def _outcome(folder: Path, config: RunConfig) -> Outcome:
     if (folder / runs.SUMMARY).exists():
         return Outcome(folder, config, "finished", runs.read_summary(folder)["metrics"])
-    return Outcome(folder, config, "diverged" if (folder / DIVERGED).exists() else "busy", None)
+    return Outcome(
+        folder, config, "diverged" if (folder / runs.DIVERGED).exists() else "busy", None
+    )
 
 
 def _unfinished(planned: _Runs, data: DeviceData) -> _Runs:

@@ -37,7 +37,7 @@ class Classifier(nnx.Module):
 
     def __call__(self, images: ArrayLike) -> Array:
         images = jnp.asarray(images)
-        if images.ndim == 3 and len(self.mean) == 1:
+        if images.ndim == 3 and len(self.mean) == 1 and images.shape[-1] > 1:
             images = images[..., None]
         if images.ndim != 4 or images.shape[-1] != len(self.mean):
             raise ValueError(
@@ -92,5 +92,7 @@ def load_model(folder: str | Path, model: nnx.Module | None = None) -> Classifie
             f"`model` has other parameters than the {name} in {folder}. Pass the same."
         )
     if (checkpoint := checkpoints.restore(folder / CHECKPOINTS)) is None:
-        raise FileNotFoundError(f"{folder} has no checkpoint yet. Train for at least an epoch.")
+        raise FileNotFoundError(
+            f"{folder} has no checkpoint: its run has not ended a finite epoch."
+        )
     return Classifier(network, description["data"], checkpoint[1])

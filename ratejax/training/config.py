@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+import os
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import numpy as np
 
+from ratejax.core.inputs import check_range
 from ratejax.data.augment import Augmentation
 from ratejax.objectives.regularizer import split
 from ratejax.objectives.transforms import FORGOTTEN
@@ -55,7 +57,7 @@ class Recipe:
     epochs: int = 200
     """Passes over the training set. The learning rate falls to 0 over them, on a cosine."""
     batch_size: int = 256
-    """Examples a step, over all devices."""
+    """Examples a step, over all devices; at most the whole training set."""
     learning_rate: float = 0.1
     """The first learning rate of SGD."""
     momentum: float = 0.9
@@ -96,7 +98,7 @@ class RunConfig(Recipe):
     data: str = "digits"
     """digits, cifar10, cifar100, a TFDS name, or the path of an archive, folder or .npz file."""
     model: str = "resnet20"
-    """A name from `ratejax.models.NAMES`."""
+    """Such as resnet20, vgg16_bn or small_cnn; a wrong name lists them all."""
     width: float | None = None
     """For lenet: the factor on its channels."""
     objective: Objective = "mean"
@@ -114,18 +116,25 @@ class RunConfig(Recipe):
     gamma: float | None = None
     """For focal; 3 by default."""
     seed: int = 0
-    """Decides initial weights, the order of examples, augmentation and dropout."""
+    """Decides the order of examples, augmentation, and a named model's weights and dropout."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "data", str(self.data))
+        if not isinstance(self.data, (str, os.PathLike)):
+            raise TypeError("`data` is a name or a path. Save your own arrays as an .npz file.")
+        if not isinstance(self.model, str):
+            raise TypeError("`model` is a name. Pass your own module as train(config, model=...).")
+        object.__setattr__(self, "data", os.fspath(self.data))
         choices = {"objective": Objective, "augmentation": Augmentation, "precision": Precision}
         for name, kind in choices.items():
             if (value := getattr(self, name)) not in (None, *get_args(kind)):
                 raise ValueError(f"`{name}` must be one of {get_args(kind)}, got {value!r}.")
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
-            if value is not None and not (math.isfinite(value) and low <= value <= high):
-                raise ValueError(f"`{name}` must be finite and in [{low}, {high}], got {value}.")
+            if value is not None and (np.ndim(value) or isinstance(value, str)):
+                raise TypeError(f"`{name}` must be one number, got {value!r}.")
+            if value is not None and not math.isfinite(value):
+                raise ValueError(f"`{name}` must be finite, got {value}.")
+            check_range(value, name, low, high)
         for field in dataclasses.fields(self):
             kind, value = (*get_args(field.type), field.type)[0], getattr(self, field.name)
             if kind in (int, float, bool) and value is not None:
@@ -166,7 +175,7 @@ class RunConfig(Recipe):
         if settings["s"] >= math.log(size):
             raise ValueError(
                 f"s = {settings['s']:g} saturates every batch of {batch_size}, so only its extreme "
-                f"loss would count. Keep `s` under {math.log(size):.2f}, or raise `batch_size`, or "
+                f"loss would count. Keep `s` under {math.log(size):.2f}, or "
                 "set a `decay` near 1 to solve λ on recent batches."
             )
 

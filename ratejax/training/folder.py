@@ -15,8 +15,14 @@ from ratejax.analysis import runs
 from ratejax.training import checkpoints
 from ratejax.training.checkpoints import Arrays
 
-CHECKPOINTS, DIVERGED = "checkpoints", "diverged.txt"
-_WRITTEN = CHECKPOINTS, DIVERGED, runs.HISTORY, runs.SUMMARY, *(f"{x}.npz" for x in runs.ARRAYS)
+CHECKPOINTS = "checkpoints"
+_WRITTEN = (
+    CHECKPOINTS,
+    runs.DIVERGED,
+    runs.HISTORY,
+    runs.SUMMARY,
+    *(f"{x}.npz" for x in runs.ARRAYS),
+)
 
 
 class FolderInUseError(OSError):
@@ -57,7 +63,7 @@ class RunFolder:
     def __init__(self, path: Path, description: dict[str, Any]) -> None:
         self.path = path
         require_same_run(path, description)
-        path.mkdir(parents=True, exist_ok=True)
+        runs.make_folder(path)
         # The system frees this lock however its process ends.
         self._lock = filelock.FileLock(path / ".lock")
         try:
@@ -123,7 +129,7 @@ class RunFolder:
         history = runs.read_history(self.path, epoch)
         with self._replacing(runs.HISTORY) as file:
             file.writelines(json.dumps(line).encode() + b"\n" for line in history)
-        (self.path / DIVERGED).unlink(missing_ok=True)
+        (self.path / runs.DIVERGED).unlink(missing_ok=True)
         return history, arrays
 
     def log(self, line: dict[str, Any]) -> None:
@@ -140,7 +146,7 @@ class RunFolder:
 
     def mark_diverged(self, message: str) -> None:
         """Leave word that the run cannot finish."""
-        with self._replacing(DIVERGED) as file:
+        with self._replacing(runs.DIVERGED) as file:
             file.write(message.encode() + b"\n")
 
     def finish(self, run: runs.Run) -> None:

@@ -38,7 +38,8 @@ def _own_network(model: nnx.Module, data: DeviceData) -> nnx.Module:
             f"`model` must be an instance of nnx.Module, got {model!r:.60}. To choose a model by "
             "name, set it in the RunConfig."
         )
-    network: Any = nnx.clone(model)
+    # The trainer normalises images, and a Classifier would do so again.
+    network: Any = nnx.clone(model.network if isinstance(model, classifier.Classifier) else model)
     network.train()
     shape, expected = (2, *data.image_shape), (2, data.num_classes)
     try:
@@ -65,7 +66,7 @@ class Trainer:
             self._network = classifier.named_network(dataclasses.asdict(config), data.description)
         else:
             self._network = _own_network(model, data)
-            config = dataclasses.replace(config, model=type(model).__name__)
+            config = dataclasses.replace(config, model=type(self._network).__name__)
         self.config, self.data = config, data
 
         graph, variables = classifier.split(self._network)

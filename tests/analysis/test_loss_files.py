@@ -57,6 +57,7 @@ def torch_like(file):
         ("NaN at index 1", content(np.savez, x=[1, np.nan])),
         ("inf at index 0", content(np.save, [np.inf, 1])),
         ("looks like logits", content(np.save, np.ones((9, 10)))),
+        ("not losses", content(np.savez, losses=LOSSES, y_test=LOSSES)),
         ("single number", content(np.save, 0.3)),
         ("not real numbers", content(np.save, ["a", "b"])),
         ("Subtract a constant", content(np.save, 1e9 + LOSSES)),
@@ -76,16 +77,31 @@ def training_means(models):
 def test_training_losses_find_their_model_and_never_compete(tmp_path):
     names = "a", "a_train", "b_test_losses", "b_train_losses", "constrained", "fit", "train_x"
     np.savez(path := tmp_path / "all.npz", **{name: [i, i] for i, name in enumerate(names)})
-    models, unmatched = read(path)
+    models, owners = read(path)
     assert training_means(models) == {"a": 1, "b_test_losses": 3, "constrained": None, "fit": None}
-    assert unmatched == ["train_x"]
-    models, unmatched = read(path, train=["constrained=fit", "a=train_x"])
+    assert owners["train_x"] == []
+    models, _ = read(path, train=["constrained=fit", "a=train_x"])
     assert training_means(models) == {"a": 6, "b_test_losses": 3, "constrained": 5}
     assert training_means(read(path, arrays=["a", "fit"], train=["fit"])[0]) == {"a": 5}
     with pytest.raises(ValueError, match="Add held-out losses"):
         read(path, arrays=["a_train"])
     with pytest.raises(ValueError, match="names 'typo'"):
         read(path, train=["typo"])
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["adv_train", "baseline"], {"baseline": None}),
+        (["train", "baseline"], {"baseline": 0}),
+        (["trainLoss", "testLoss"], {"testLoss": 0}),
+        (["trainloss2", "testloss1", "testloss2"], {"testloss1": None, "testloss2": 0}),
+        (["train", "val", "test"], {"test": 0}),
+    ],
+)
+def test_names_as_people_give_them(tmp_path, names, expected):
+    np.savez(path := tmp_path / "all.npz", **{name: [i, i] for i, name in enumerate(names)})
+    assert training_means(read(path)[0]) == expected
 
 
 def test_files_of_one_name_stay_apart(tmp_path):

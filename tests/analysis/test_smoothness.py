@@ -54,6 +54,16 @@ def test_theorem_5_chooses_only_among_interpolators():
         rj.smoothest(bounds, 1e-4)
 
 
+@pytest.mark.parametrize("shift", [3, -3])
+def test_a_bound_that_the_sample_contradicts_supports_no_theorem(shift):
+    losses = two_point(1, 0.5) + shift
+    pac = rj.pac_chernoff(losses, 0.001, parameters=1000, n=1000)
+    assert not pac.consistent
+    assert not rj.smoothness_bound(losses, two_point(2, 0.5), pac).applies
+    with pytest.raises(ValueError, match="not `consistent`"):
+        rj.smoothest({"shifted": pac}, 0.01)
+
+
 def compare(first, second, paired, key=KEY):
     return rj.compare(first, second, key=key, paired=paired, resamples=RESAMPLES)
 

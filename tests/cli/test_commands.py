@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 from PIL import Image
 
 from ratejax.cli import main
+from ratejax.cli.verdict import verdict
 
 pytestmark = pytest.mark.optimized
 LOSSES = np.round(64 * np.random.default_rng(0).exponential(size=(2, 797))) / 64
@@ -44,7 +46,7 @@ def test_analyze_in_words_and_as_json(run, tmp_path):
         "[red]$a$ is the smoothest",
         "wide against like_wide: cannot tell (unpaired)",
         "not certificates",
-        "tight by construction",
+        "by construction",
         "Theorem 4's condition holds",
         "Theorem 5 picks [red]$a$.",
     ):
@@ -61,6 +63,18 @@ def test_analyze_in_words_and_as_json(run, tmp_path):
     assert bound["s"] == pytest.approx((10_000 * 32 * np.log(2) + np.log(20)) / 797)
     assert bound["bound"] == pytest.approx(2 * LOSSES[0].mean() + LOSSES[1].mean() / 500, 1e-5)
     assert found["wide"]["versus"]["[red]$a$"]["verdict"] == "rougher"
+
+
+def test_the_verdict_claims_no_more_than_the_samples_show(run):
+    rare = np.float32(np.arange(797) < 8)
+    arrays = {"shifted": LOSSES[0] + 3, "wide": 2 * LOSSES[0], "awful": 1 - rare, "good": 2 * rare}
+    np.savez("losses.npz", **arrays, shifted_train=LOSSES[1] / 1000, wide_train=LOSSES[1] / 1000)
+    words = verdict(json.loads(run("analyze losses.npz --paired --parameters 10000 --json")), 0.01)
+    assert re.search(r"awful is smoother than good.*order reverses", words)
+    assert re.search(r"A few losses make up the variance of awful, good", words)
+    assert "contradicts that" in words
+    assert "Theorem 5 picks" not in words
+    assert "condition holds" not in words
 
 
 def test_json_depends_on_the_losses_alone(run):

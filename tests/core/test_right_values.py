@@ -172,3 +172,8 @@ def test_out_of_range_is_an_error_or_nan(call, bad):
 def test_misuse_is_refused_at_trace_time(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(call)
+
+
+def test_indices_are_not_taken_for_a_mask():
+    with pytest.raises(ValueError, match="not a list of indices"):
+        rj.cgf(X, 0.5, where=np.arange(4))

@@ -44,7 +44,9 @@ def test_one_permutation_moves_the_pixels_of_all_splits():
     assert sorted(moved) == sorted(plain)
 
 
-@pytest.mark.parametrize("options", [{"subset": 1001}, {"validation": 1000}, {"image_size": 4}])
+@pytest.mark.parametrize(
+    "options", [{"subset": 1001}, {"validation": 1000}, {"validation": 1}, {"image_size": 4}]
+)
 def test_impossible_options(options):
     with pytest.raises(ValueError, match=f"`{next(iter(options))}`"):
         data.load("digits", **options)

@@ -103,7 +103,10 @@ def test_a_run_survives_everything_bit_for_bit(start, tmp_path):
     # As if killed while deleting the checkpoint before the new one.
     kill(start(out, halt="orbax.checkpoint._src.path.deleter:StandardCheckpointDeleter delete 1"))
     (out / "checkpoints/1/_CHECKPOINT_METADATA").unlink()
-    kill(start(out, halt="numpy savez 2"))
+    interrupted = start(out, halt="numpy savez 2")
+    for sent in signal.SIGINT, signal.SIGCONT:
+        interrupted.send_signal(sent)
+    assert "Interrupted" in ended(interrupted, 130)[1]
     ended(start(out))
     for name in "metrics.jsonl", "losses.npz", "logits.npz", "summary.json":
         assert (out / name).read_bytes() == (unbroken / name).read_bytes()

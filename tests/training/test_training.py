@@ -236,6 +236,12 @@ def test_own_model_with_dropout_and_running_lambda_resumes_exactly(tmp_path, mon
         quiet(config, model=Linear(3))
 
 
+def test_a_trained_classifier_can_be_trained_further():
+    model, first = quiet(RunConfig(epochs=1), model=Linear())
+    _, second = quiet(RunConfig(epochs=0), model=model)
+    assert_array_equal(second.logits["test"], first.logits["test"])
+
+
 def test_target_loss_stops_training_and_is_evaluated():
     _, run = quiet(RunConfig(target_loss=0.3, evaluate_every=100), model=Linear())
     assert [x["train_nll"] < 0.3 for x in run.history] == [False] * (len(run.history) - 1) + [True]
@@ -253,6 +259,8 @@ def test_no_epochs_give_the_initial_model(tmp_path):
 def test_divergence_keeps_the_last_good_checkpoint(tmp_path):
     with pytest.raises(DivergedError, match=r"diverged in epoch [2-9]"):
         quiet(RunConfig(learning_rate=100, weight_decay=10), tmp_path, model=Linear())
+    with pytest.raises(ValueError, match=r"no results.*lower `learning_rate`"):
+        rj.read_run(tmp_path)
     assert np.isfinite(load_model(tmp_path, Linear()).network.dense.kernel[...]).all()
 
 
