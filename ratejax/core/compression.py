@@ -27,7 +27,7 @@ _END_SHARE = 0.8  # of the way from an extreme to the mean
 _FINEST = 2.0**-10  # of that way: nearer to the mean than this, bins stop shrinking
 _WEIGHTED_SKEW = 2**30  # beyond this ratio of the two ways, the middle bins stretch
 _UNIT = 2.0**-30  # of the range: in this unit, cubes neither overflow nor vanish
-_BLOCK = 2**18  # losses binned at a time, which bounds the memory
+_BLOCK = 2**16  # losses binned at a time, which stay in the cache
 
 
 class Layout(NamedTuple):
