@@ -1,6 +1,7 @@
 """The command line. Each command is the `main` of one module, which is imported only to run it."""
 
 import argparse
+import logging
 import os
 import signal
 import sys
@@ -37,6 +38,7 @@ def _run(command: str, arguments: list[str]) -> None:
     except ModuleNotFoundError as error:
         extra = _COMMANDS[command][0]
         sys.exit(f"{program} needs {error.name}. In ratejax's checkout: pip install '.[{extra}]'")
+    logging.getLogger("absl").disabled = True  # Orbax logs a traceback of each error that it raises
     try:
         style = tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff
         tyro.cli(module.main, prog=program, args=arguments, config=style)

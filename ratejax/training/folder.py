@@ -95,10 +95,11 @@ class RunFolder:
             yield
         # TensorStore reports a full disk as a ValueError.
         except (OSError, ValueError) as error:
-            cause = re.search(r"OS error \d+: ([^\]]*)", str(error))
+            code = re.search(r"os_error_code='(\d+)'", str(error))
+            cause = os.strerror(int(code[1])) if code else error
             raise OSError(
-                f"Could not write {self.path / what} ({cause[1] if cause else error}). If the disk "
-                "is full, free some space and repeat the command: the last checkpoint is kept."
+                f"Could not write {self.path / what} ({cause}). If the disk is full, free some "
+                "space and repeat the command: the last checkpoint is kept."
             ) from error
 
     @contextmanager

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import platform
 import time
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -152,13 +153,11 @@ class Trainer:
         indices, mesh = self.data.indices[split], self.data.mesh
         size = self.batch_size if self.data.platform == "cpu" else 8 * self.batch_size
         variables, precision = (self.state.params, self.state.buffers), self.program.precision
-        parts = [
-            self.data.predict(
-                self._evaluation_graph, precision, mesh, variables, self.data.examples, row
-            )
-            for row in np.resize(indices, (-(-len(indices) // size), size))
-        ]
-        return np.concatenate(jax.device_get(parts))[: len(indices)]
+        predict = partial(self.data.predict, self._evaluation_graph, precision, mesh, variables)
+        rows = np.resize(indices, (-(-len(indices) // size), size))
+        # Each part is awaited: CPU devices can deadlock with many collectives under way.
+        parts = [np.asarray(predict(self.data.examples, row)) for row in rows]
+        return np.concatenate(parts)[: len(indices)]
 
     def _metrics(self, split: str, logits: np.ndarray) -> dict[str, float]:
         found = metrics(logits, self.data.labels[split])

@@ -97,7 +97,7 @@ def test_a_run_survives_everything_bit_for_bit(start, tmp_path):
     full = start(out, halt="ratejax.training.checkpoints save 1")
     resource.prlimit(full.pid, resource.RLIMIT_FSIZE, (100_000, 100_000))
     full.send_signal(signal.SIGCONT)
-    assert "If the disk is full" in ended(full, 1)[1]
+    assert "(File too large). If the disk is full" in ended(full, 1)[1]
     assert last_saved(out) == 1
 
     # As if killed while deleting the checkpoint before the new one.
