@@ -93,7 +93,8 @@ def band(curves: Array, level: float) -> Band:
     reach = ndtri(jnp.float32((1 + level) / 2))
     # The correction only ever widens the interval: near saturation it rests on too few losses.
     shares = ndtr(jnp.minimum(2 * bias, 0) - reach), ndtr(jnp.maximum(2 * bias, 0) + reach)
-    ranks = jnp.round(jnp.stack(shares) * (count - 1)).astype(jnp.int32)
+    # On average the k-th of n sorted draws has a share k/(n + 1) of the distribution under it.
+    ranks = jnp.clip(jnp.round(jnp.stack(shares) * (count + 1)) - 1, 0, count - 1).astype(jnp.int32)
     low, high = jnp.take_along_axis(jnp.sort(draws, axis=0), ranks, axis=0)
     validity = nan_unless(~jnp.isnan(curves).any(axis=0), curves.dtype)
     return Band(estimate[0], low * validity, high * validity)
