@@ -56,10 +56,9 @@ def main(arguments: list[str] | None = None) -> None:
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
     chosen, rest = parser.parse_known_args(arguments)
-    previous = signal.signal(signal.SIGINT, _interrupted), sys.unraisablehook
-    sys.unraisablehook = _unless_abandoned
+    sys.unraisablehook = _unless_abandoned  # it stays, as those come even while Python exits
+    previous = signal.signal(signal.SIGINT, _interrupted)
     try:
         _run(chosen.command, rest)
     finally:
-        signal.signal(signal.SIGINT, previous[0])
-        sys.unraisablehook = previous[1]
+        signal.signal(signal.SIGINT, previous)

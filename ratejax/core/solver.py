@@ -234,7 +234,11 @@ def solve(
     guess = _first_guess(sample, given, target)
     if hint is not None:
         margin = _HINT_ERROR * jnp.finfo(target.dtype).eps * hint.a
-        warm = _start_at(sample, given, guess, hint.lam, hint.pivot, hint.offset + margin)
+        # A hint's pivot is only as exact as the mean. Far from the centre, it would cost digits.
+        edge, limit, sign = _edge(sample, given, hint.lam)
+        pivot = sign * jnp.clip(sign * hint.pivot, sign * edge, sign * (edge + limit / hint.lam))
+        offset = hint.offset + margin + (hint.pivot - pivot)
+        warm = _start_at(sample, given, guess, hint.lam, pivot, offset)
         guess = _select(hint.converged, hint, _select(jnp.isfinite(hint.lam), warm, guess))
 
     def advance(search: _Search) -> _Search:

@@ -48,7 +48,7 @@ def draw_inverse_rate(
 
     (s_max, a_max), (estimate, low, high) = _limits(losses), np.array(band, float)
     within = s_max > DIVERGENCES
-    points = np.append(DIVERGENCES[within], s_max), np.append(estimate[within], a_max)
+    points = [*DIVERGENCES[within], s_max], [*estimate[within], a_max]
     line = plot(*points, label=as_text(label), **style)
     colour = {"color": line.get_color()}
     if (high > low).any():

@@ -15,7 +15,9 @@ def test_metrics_match_scikit_learn():
         (logits + 2 * rng.gumbel(size=logits.shape)).argmax(1),
         softmax(np.float64(logits), 1),
     )
-    accuracy, confidence = calibration_curve(p.argmax(1) == labels, p.max(1), n_bins=10)
+    accuracy, confidence = calibration_curve(
+        p.argmax(1) == labels, p.max(1), n_bins=10, strategy="uniform"
+    )
     counts = np.histogram(p.max(1), 10, (0, 1))[0]
     expected = (
         *(top_k_accuracy_score(labels, p, k=k) for k in (1, 5)),

@@ -66,6 +66,16 @@ def test_hard_samples(dtype, n, weighted):
                 check_curves(sign * reference.sample(name, n, dtype), weights)
 
 
+def test_a_risk_far_under_the_mean_keeps_its_digits():
+    lams = np.geomspace(1e4, 1e7, 16, dtype=np.float32)
+    losses, weights = reference.sample("outlier", 10_000), np.ones(10_000, np.float32)
+    for outlier in np.geomspace(1e7, 1e12, 12):
+        losses[0] = outlier
+        exact = reference.curve(losses, lams)
+        risk = -rj.tilted_risk(-losses, lams, weights=weights)
+        assert_close(risk, exact.tilted_mean + exact.s / lams, np.float32, "tilted_risk")
+
+
 def test_two_examples():
     check_curves(np.float32([0.3, 1.1]), whole_tilt=False)
 

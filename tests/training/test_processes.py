@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 from numpy.testing import assert_allclose
@@ -13,6 +14,7 @@ from numpy.testing import assert_allclose
 import ratejax as rj
 from ratejax.training import checkpoints
 
+PATIENCE = 120  # seconds, after which a process counts as hung
 FLAGS = "--model mlp --epochs 3 --subset 256 --batch-size 64 --augmentation crop"
 FLAGS += " --objective inverse-rate"
 
@@ -50,9 +52,14 @@ def start(tmp_path_factory):
         program = ["-c", HALTING, *halt.split()] if halt else ["-m", "ratejax"]
         command = [sys.executable, *program, "train", *FLAGS.split(), "--out", out, *more]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        processes.append(process := subprocess.Popen(command, env=environment, **pipes))
+        # Hosts that share a compilation cache can hang on JAX 0.12.
+        cache = {"JAX_ENABLE_COMPILATION_CACHE": str("--hosts" not in more)}
+        processes.append(process := subprocess.Popen(command, env=environment | cache, **pipes))
         if halt:
-            assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]), process.communicate()
+            (patience := threading.Timer(PATIENCE, process.kill)).start()
+            status = os.waitpid(process.pid, os.WUNTRACED)[1]
+            patience.cancel()
+            assert os.WIFSTOPPED(status), process.communicate()
         return process
 
     yield start
@@ -62,7 +69,7 @@ def start(tmp_path_factory):
 
 
 def ended(process, status=0):
-    output, errors = process.communicate(timeout=300)
+    output, errors = process.communicate(timeout=PATIENCE)
     assert process.returncode == status, errors
     assert "Traceback" not in errors
     return output, errors
