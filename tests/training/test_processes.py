@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose
 import ratejax as rj
 from ratejax.training import checkpoints
 
+NEVER = " 0"  # as the number of the call to halt at
 PATIENCE = 120  # seconds, after which a process counts as hung
 FLAGS = "--model mlp --epochs 3 --subset 256 --batch-size 64 --augmentation crop"
 FLAGS += " --objective inverse-rate"
@@ -52,10 +53,10 @@ def start(tmp_path_factory):
         program = ["-c", HALTING, *halt.split()] if halt else ["-m", "ratejax"]
         command = [sys.executable, *program, "train", *FLAGS.split(), "--out", out, *more]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        # Hosts that share a compilation cache can hang on JAX 0.12.
+        # A cache would give one host the code of another program, as `both` explains.
         cache = {"JAX_ENABLE_COMPILATION_CACHE": str("--hosts" not in more)}
         processes.append(process := subprocess.Popen(command, env=environment | cache, **pipes))
-        if halt:
+        if halt and not halt.endswith(NEVER):
             (patience := threading.Timer(PATIENCE, process.kill)).start()
             status = os.waitpid(process.pid, os.WUNTRACED)[1]
             patience.cancel()
@@ -126,7 +127,9 @@ def test_two_hosts_resume_and_match_one(start, tmp_path):
             free.bind(("127.0.0.1", 0))
             flags = "--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--hosts", "2", *more
         # The second host has no folder: only the first needs one.
-        second = start(tmp_path / "unused", *flags, "--host", "1")
+        # It runs the same program, or JAX 0.12's CPU collectives would not meet.
+        never = halt and f"numpy savez{NEVER}"
+        second = start(tmp_path / "unused", *flags, "--host", "1", halt=never)
         return start(tmp_path / "two", *flags, "--host", "0", halt=halt), second
 
     for process in both(halt="ratejax.training.checkpoints save 2"):
