@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ratejax.analysis import bands, smoothness
-from ratejax.analysis.bounds import PacChernoff, complexity, pac_chernoff, resolution
+from ratejax.analysis.bounds import PacChernoff, complexity, pac_chernoff
 from ratejax.analysis.candidates import Candidate
 
 LEVEL, RESAMPLES = 0.95, 1000
@@ -41,7 +41,6 @@ def _bound(model: Candidate, settings: BoundSettings) -> PacChernoff | None:
 
 def _description(model: Candidate, evidence: smoothness.Evidence) -> dict[str, Any]:
     held_out, s = model.held_out, smoothness.DIVERGENCES
-    end = resolution(bands.pooled(held_out.losses))
     curve = jax.device_get(bands.band(evidence.curves, LEVEL))
     trusted = np.cumprod(evidence.trusted).astype(bool)
     return {
@@ -50,7 +49,7 @@ def _description(model: Candidate, evidence: smoothness.Evidence) -> dict[str, A
         "variance": held_out.variance,
         "least": held_out.least,
         "train_loss": model.training and model.training.mean,
-        "resolution": _plain(end),
+        "resolution": _plain(evidence.resolution),
         "inverse_rate": {
             "s": s.tolist(),
             "estimate": curve.estimate.tolist(),

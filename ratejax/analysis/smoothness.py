@@ -13,13 +13,21 @@ import numpy as np
 from jax import Array, lax
 
 from ratejax.analysis import bands
-from ratejax.analysis.bounds import TIE, Losses, PacChernoff, effective_size, mean_loss, resolution
+from ratejax.analysis.bounds import (
+    TIE,
+    Losses,
+    PacChernoff,
+    Resolution,
+    effective_size,
+    mean_loss,
+    resolution,
+)
 from ratejax.core.estimates import inverse_rate, tilted_risk
 from ratejax.core.inputs import nan_unless
 
-LEAST_EFFECTIVE_SIZE = 50  # under this, bands cover too little to decide anything
 DIVERGENCES = np.logspace(-4, 1.5, 67, dtype=np.float32)  # 12 to a decade
 
+_LEAST_EFFECTIVE_SIZE = 50  # under this, bands cover too little to decide anything
 _POINTS, _LEAST_S = 256, 1e-6
 
 
@@ -94,12 +102,25 @@ class Comparison(NamedTuple):
     s: float
 
 
+def checked_resolution(losses: Losses) -> Resolution:
+    """The `resolution` of one model's losses, which must be finite."""
+    end = resolution(bands.pooled(losses))
+    if not np.isfinite(end.a):
+        raise ValueError("The losses hold NaN or infinite values. Remove those examples.")
+    return end
+
+
+def trusted(losses: Losses, s: np.ndarray) -> np.ndarray:
+    """At which s the tilt rests on enough examples for a band to be trusted."""
+    return np.asarray(effective_size(bands.pooled(losses), s)) >= _LEAST_EFFECTIVE_SIZE
+
+
 class Evidence(NamedTuple):
     """A sample's resampled inverse rates at `DIVERGENCES`, and where they can be trusted."""
 
     curves: Array
     trusted: np.ndarray
-    largest_s: float
+    resolution: Resolution
 
 
 def evidence(losses: Losses, key: Array, resamples: int) -> Evidence:
@@ -107,12 +128,7 @@ def evidence(losses: Losses, key: Array, resamples: int) -> Evidence:
     curves = bands.resampled(
         inverse_rate, bands.as_resamplable(losses), DIVERGENCES, key, resamples
     )
-    sizes = np.asarray(effective_size(bands.pooled(losses), DIVERGENCES))
-    if np.isnan(sizes).any():
-        raise ValueError("The losses hold NaN or infinite values. Remove those examples.")
-    return Evidence(
-        curves, sizes >= LEAST_EFFECTIVE_SIZE, float(resolution(bands.pooled(losses)).s)
-    )
+    return Evidence(curves, trusted(losses, DIVERGENCES), checked_resolution(losses))
 
 
 def decide(first: Evidence, second: Evidence, paired: bool, level: float) -> Comparison:
@@ -127,7 +143,8 @@ def decide(first: Evidence, second: Evidence, paired: bool, level: float) -> Com
     ):
         if count := int(np.cumprod(clear & first.trusted & second.trusted).sum()):
             beta = float(np.asarray(winner.curves)[0, count - 1])
-            return Comparison(verdict, beta, min(float(DIVERGENCES[count - 1]), winner.largest_s))  # pyright: ignore
+            s = min(float(DIVERGENCES[count - 1]), float(winner.resolution.s))
+            return Comparison(verdict, beta, s)  # pyright: ignore
     return Comparison("cannot tell", 0.0, 0.0)
 
 

@@ -18,10 +18,8 @@ def _pair(found: Findings, name: str, other: str) -> str:
     if pair["verdict"] == "cannot tell":
         return f"- {name} against {other}: cannot tell ({how})."
     smoother, rougher = (name, other) if pair["verdict"] == "smoother" else (other, name)
-    curves = (np.array(found[x]["inverse_rate"]["estimate"]) for x in (smoother, rougher))
-    crossing = " Further out the order reverses." * bool(
-        np.any(next(curves) > 1.001 * next(curves))
-    )
+    lower, upper = (np.array(found[x]["inverse_rate"]["estimate"]) for x in (smoother, rougher))
+    crossing = " Further out the order reverses." if np.any(lower > 1.001 * upper) else ""
     return f"- {smoother} is smoother than {rougher}, {_reach(pair['beta'])} ({how}).{crossing}"
 
 

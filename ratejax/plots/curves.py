@@ -8,8 +8,8 @@ from jax import Array
 from matplotlib.axes import Axes
 
 from ratejax.analysis import bands
-from ratejax.analysis.bounds import Losses, effective_size, resolution
-from ratejax.analysis.smoothness import DIVERGENCES, LEAST_EFFECTIVE_SIZE
+from ratejax.analysis.bounds import Losses
+from ratejax.analysis.smoothness import DIVERGENCES, checked_resolution, trusted
 from ratejax.core import estimates
 from ratejax.plots.style import GREY, as_text, axes_or_new, finish
 
@@ -27,17 +27,6 @@ def _band(
     return np.stack(bands.bootstrap(curve, losses, points, key=key, resamples=resamples))
 
 
-def _limits(losses: Losses) -> tuple[float, float]:
-    s, a = map(float, resolution(bands.pooled(losses)))
-    if not np.isfinite(a):
-        raise ValueError("The losses hold NaN or infinite values. Remove those examples.")
-    return s, a
-
-
-def _trusted(losses: Losses, s: np.ndarray) -> np.ndarray:
-    return np.asarray(effective_size(bands.pooled(losses), s)) >= LEAST_EFFECTIVE_SIZE
-
-
 def draw_inverse_rate(
     ax: Axes, losses: Losses, band: Any, mirrored: bool, label: str | None, **style: Any
 ) -> Axes:
@@ -46,14 +35,15 @@ def draw_inverse_rate(
     def plot(s: Any, a: Any, *format: str, **style: Any) -> Any:
         return ax.plot(*((a, s) if mirrored else (s, a)), *format, **style)[0]
 
-    (s_max, a_max), (estimate, low, high) = _limits(losses), np.array(band, float)
+    s_max, a_max = map(float, checked_resolution(losses))
+    estimate, low, high = np.array(band, float)
     within = s_max > DIVERGENCES
     points = [*DIVERGENCES[within], s_max], [*estimate[within], a_max]
     line = plot(*points, label=as_text(label), **style)
     colour = {"color": line.get_color()}
     if (high > low).any():
         fill = ax.fill_betweenx if mirrored else ax.fill_between
-        shown = within & _trusted(losses, DIVERGENCES)
+        shown = within & trusted(losses, DIVERGENCES)
         fill(DIVERGENCES, low, high, where=shown, alpha=0.25, linewidth=0, **colour)
     end = [max(s_max, _S_RANGE[0]), _S_RANGE[1]]
     plot(end, [a_max] * 2, ":o", markevery=[0], markersize=3.5, lw=line.get_linewidth(), **colour)
@@ -124,14 +114,14 @@ def cgf(
     It takes what `inverse_rate` takes, and returns the axes. A lower curve is a smoother model.
     """
     ax, lams = axes_or_new(ax), np.linspace(0, largest_lam, len(DIVERGENCES), dtype=np.float32)
-    s_max, _ = _limits(losses)
+    s_max = float(checked_resolution(losses).s)
     estimate, low, high = _band(estimates.cgf, losses, lams, resamples, key)
     s = np.asarray(estimates.tilt(bands.pooled(losses), lam=lams).s)
     last = max(np.count_nonzero(s <= 0.99 * s_max), 1)
     (line,) = ax.plot(lams[:last], estimate[:last], label=as_text(label), **style)
     if resamples:
         ax.fill_between(
-            lams, low, high, where=_trusted(losses, s), color=line.get_color(), alpha=0.25, lw=0
+            lams, low, high, where=trusted(losses, s), color=line.get_color(), alpha=0.25, lw=0
         )
     if last < len(lams):
         ax.plot(lams[last - 1 :], estimate[last - 1 :], ":", color=line.get_color())
