@@ -101,6 +101,7 @@ class Trainer:
         self.failure: DivergedError | None = None
         self._folder: RunFolder | None = None
         self._next_save = 0.0
+        self._last_logits: dict[str, np.ndarray] = {}  # of the last epoch's evaluation
 
     def _set_state(self, arrays: Arrays) -> None:
         self.state: TrainState = from_arrays(self.state, replicate(self.data.mesh, arrays))
@@ -172,7 +173,10 @@ class Trainer:
         self.history.append(line)
         if self.done or epoch % self.config.evaluate_every == 0:
             for split in sorted(set(self.data.labels) - {"train"}):
-                found = self._metrics(split, self._logits(split))
+                logits = self._logits(split)
+                if self.done:
+                    self._last_logits[split] = logits
+                found = self._metrics(split, logits)
                 if not math.isfinite(found["nll"]):
                     self.history.pop()
                     return self._diverge(epoch)
@@ -203,7 +207,8 @@ class Trainer:
         model = classifier.Classifier(self._network, self.data.description, arrays)
         if self._folder and self._folder.finished and jax.process_count() == 1:
             return model, runs.read_run(self._folder.path)
-        logits = {split: self._logits(split) for split in labels}
+        known = self._last_logits
+        logits = {x: known[x] if x in known else self._logits(x) for x in labels}
         run = runs.Run(
             dataclasses.asdict(self.config),
             self.parameters,
