@@ -33,6 +33,7 @@ from ratejax.analysis.smoothness import (
     smoothness,
     smoothness_bound,
 )
+from ratejax.analysis.temperature import fit_temperature
 from ratejax.core.estimates import (
     cgf,
     implicit_weights,
@@ -85,6 +86,7 @@ __all__ = [
     "distance_from_init",
     "dro_gap",
     "effective_size",
+    "fit_temperature",
     "implicit_weights",
     "input_bound",
     "input_gradient_norm",

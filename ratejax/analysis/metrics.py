@@ -1,7 +1,7 @@
 """Accuracy, likelihood and calibration of a classifier."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -78,13 +78,18 @@ def metrics(logits: Values, labels: Values) -> Metrics:
         >>> print(rj.metrics(jnp.array([[2.0, 0.0], [1.0, 0.0]]), jnp.array([0, 1])).top1)
         0.5
     """
+    return _metrics(*checked_predictions(logits, labels))
+
+
+def checked_predictions(logits: Values, labels: Values) -> tuple[Any, Any, Array]:
+    """One model's logits and labels, ready to pass into jit, and their losses."""
     logits, labels = as_array(logits), as_array(labels, keep_integers=True)
     if np.ndim(logits) != 2 or np.ndim(labels) != 1:
         raise ValueError(
             f"Pass logits (n, classes) and labels (n,), got {np.shape(logits)} and "
             f"{np.shape(labels)}. Use vmap for several models."
         )
-    return _metrics(logits, labels, log_loss(logits, labels))
+    return logits, labels, log_loss(logits, labels)
 
 
 @jax.jit

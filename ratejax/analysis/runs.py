@@ -1,6 +1,8 @@
 """The plain files of a run's folder. Reading them needs neither Flax nor Orbax."""
 
 import json
+import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,7 +51,7 @@ def make_folder(path: Path) -> None:
 
 
 def read_json(path: Path) -> Any:
-    """The content of one of a run's JSON files."""
+    """The content of a stored JSON file."""
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
@@ -90,6 +92,16 @@ def read_summary(folder: Path) -> dict[str, Any]:
     return read_json(folder / SUMMARY)
 
 
+def read_arrays(folder: Path, name: str, splits: Iterable[str] = ()) -> dict[str, np.ndarray]:
+    """One of `ARRAYS`, for some splits or else for all."""
+    path = folder / f"{name}.npz"
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+            return {split: stored[split] for split in splits or stored}
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{path} is damaged. Restore it from a copy.") from error
+
+
 def read_run(folder: str | Path) -> Run:
     """The results in the folder of a finished run.
 
@@ -101,15 +113,10 @@ def read_run(folder: str | Path) -> Run:
     """
     folder = Path(folder).expanduser()
     description, summary = read_description(folder), read_summary(folder)
-
-    def arrays(name: str) -> dict[str, np.ndarray]:
-        with np.load(folder / f"{name}.npz", allow_pickle=False) as stored:
-            return dict(stored)
-
     return Run(
         description["config"],
         description["parameters"],
         read_history(folder, summary["epochs"]),
         summary["metrics"],
-        *map(arrays, ARRAYS),
+        *(read_arrays(folder, name) for name in ARRAYS),
     )

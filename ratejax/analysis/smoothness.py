@@ -105,7 +105,7 @@ class Comparison(NamedTuple):
 def checked_resolution(losses: Losses) -> Resolution:
     """The `resolution` of one model's losses, which must be finite."""
     end = resolution(bands.pooled(losses))
-    if not np.isfinite(end.a):
+    if not np.isfinite(float(end.a)):
         raise ValueError("The losses hold NaN or infinite values. Remove those examples.")
     return end
 

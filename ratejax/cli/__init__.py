@@ -14,6 +14,7 @@ _COMMANDS = {
     "demo": ("train", "train a small CNN with and without the regularizer"),
     "train": ("train", "train or resume one run"),
     "sweep": ("train", "train or resume a grid of runs"),
+    "report": ("train", "turn a sweep into tables and figures"),
     "analyze": ("cli", "compare models by their per-example losses"),
 }
 
@@ -41,7 +42,8 @@ def _run(command: str, arguments: list[str]) -> None:
     logging.getLogger("absl").disabled = True  # Orbax logs a traceback of each error that it raises
     try:
         style = tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff
-        tyro.cli(module.main, prog=program, args=arguments, config=style)
+        main = module.with_defaults(arguments) if command == "sweep" else module.main
+        tyro.cli(main, prog=program, args=arguments, config=style)
     except (ValueError, OSError, FloatingPointError) as error:
         sys.exit(f"{program}: {error}")
 

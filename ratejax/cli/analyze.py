@@ -13,9 +13,10 @@ from ratejax import plots
 from ratejax.analysis.candidates import Candidate, read_candidates
 from ratejax.analysis.findings import BoundSettings, findings
 from ratejax.analysis.runs import make_folder
-from ratejax.cli.output import FigureFormat, print_table
+from ratejax.cli.output import print_table
 from ratejax.cli.verdict import Findings, verdict
 from ratejax.plots.curves import draw_inverse_rate
+from ratejax.plots.style import FigureFormat
 
 _FIGURES = "cgf", "rate", "inverse_rate"
 _HEADS = (

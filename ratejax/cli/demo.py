@@ -9,7 +9,9 @@ from matplotlib.figure import Figure
 from ratejax import data as datasets
 from ratejax import plots
 from ratejax.analysis.runs import Run, make_folder
-from ratejax.cli.output import METRIC_HEADS, FigureFormat, metric_cells, print_table
+from ratejax.cli.output import print_table
+from ratejax.plots.style import FigureFormat
+from ratejax.studies.tables import METRIC_HEADS, number
 from ratejax.training import RunConfig, keep_freed_memory
 from ratejax.training.devices import DeviceData
 from ratejax.training.loop import train_together
@@ -30,11 +32,10 @@ def _train(config: RunConfig, data: DeviceData, progress: Progress) -> Run:
 
 def _cells(runs: list[Run]) -> list[str]:
     values = {name: [x.metrics["test"][name] for x in runs] for name in runs[0].metrics["test"]}
-    means = metric_cells({name: float(np.mean(x)) for name, x in values.items()})
-    if len(runs) == 1:
-        return means
-    spreads = metric_cells({name: float(np.std(x, ddof=1)) for name, x in values.items()})
-    return [f"{mean} ± {spread}" for mean, spread in zip(means, spreads, strict=True)]
+    return [
+        number(name, float(np.mean(x)), float(np.std(x, ddof=1)) if len(x) > 1 else np.nan)
+        for name, x in values.items()
+    ]
 
 
 def _figure(results: dict[str, list[Run]]) -> Figure:

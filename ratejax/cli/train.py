@@ -4,7 +4,8 @@ from pathlib import Path
 
 import jax
 
-from ratejax.cli.output import METRIC_HEADS, metric_cells, print_table
+from ratejax.cli.output import print_table
+from ratejax.studies.tables import METRIC_HEADS, metric_cells
 from ratejax.training import RunConfig, keep_freed_memory, train
 
 

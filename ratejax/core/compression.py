@@ -104,8 +104,8 @@ class _Bins(NamedTuple):
         middle = np.pad(np.ones(below + 1 + above, dtype), (low_end, high_end))
         size = jnp.exp(np.abs(steps) * self.spacing)
         return (
-            np.sign(steps) * (size - 1) - self.depth * low[0] + self.height * high[0],
-            middle * size * self.spacing + self.depth * low[1] + self.height * high[1],
+            (size - 1) * np.sign(steps) - self.depth * low[0] + self.height * high[0],
+            size * middle * self.spacing + self.depth * low[1] + self.height * high[1],
         )
 
 
@@ -172,7 +172,7 @@ def compress(sample: Sample, layout: Layout) -> Sample:
     side = np.array([[-1], [1]], mass.dtype)
     values = centres[None] + _UNIT * ((first + lean)[None] + side * reach[None])
     balance = jnp.clip(lean / jnp.where(reach > 0, reach, 1), -1, 1)
-    probs = (1 - side * balance[None]) * mass[None] / (2 * total)
+    probs = (1 - balance[None] * side) * mass[None] / (2 * total)
 
     def limit(edge: int) -> Array:
         others = (np.arange(layout.bins) != edge).astype(mass.dtype)

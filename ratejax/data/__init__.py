@@ -63,11 +63,7 @@ def load(
         >>> {name: len(split.labels) for name, split in dataset.splits.items()}
         {'train': 900, 'test': 797, 'validation': 100}
     """
-    dataset = _read(str(source), image_size)
-    if validation:
-        dataset = variants.with_validation(dataset, validation, seed)
-    if subset is not None:
-        dataset = variants.with_subset(dataset, subset, seed)
+    dataset = variants.sized(_read(str(source), image_size), validation, subset, seed)
     if random_labels:
         dataset = variants.with_random_labels(dataset, seed)
     return variants.with_permuted_pixels(dataset, seed) if permute_pixels else dataset

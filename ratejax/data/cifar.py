@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ratejax.data.dataset import Dataset, checked_dataset, require_memory
+from ratejax.data.dataset import Dataset, Split, checked_dataset, require_memory
 
 
 class _Version(NamedTuple):
@@ -56,6 +56,16 @@ def download(name: str) -> Path:
             "network and pass the file's path as the data."
         ) from error
     return Path(str(path))
+
+
+def blank(name: str) -> Dataset:
+    """Black images in the data set's number and size, for timing without a download."""
+    classes, sizes = VERSIONS[name].num_classes, {"train": _TRAIN_SIZE, "test": _TEST_SIZE}
+    splits = {
+        split: Split(np.zeros((n, 32, 32, 3), np.uint8), np.arange(n, dtype=np.int32) % classes)
+        for split, n in sizes.items()
+    }
+    return Dataset(splits, classes)
 
 
 def _from_folder(folder: Path) -> dict[str, bytes]:

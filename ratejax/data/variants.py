@@ -18,7 +18,7 @@ def _stratified(labels: np.ndarray, count: int, random: np.random.RandomState) -
     return mask
 
 
-def with_validation(dataset: Dataset, size: float, seed: int) -> Dataset:
+def _with_validation(dataset: Dataset, size: float, seed: int) -> Dataset:
     """Hold out a share of the training examples, or a number of them if `size` is over 1."""
     train = dataset.splits["train"]
     count = round(size if size >= 1 else size * len(train.labels))
@@ -34,13 +34,19 @@ def with_validation(dataset: Dataset, size: float, seed: int) -> Dataset:
     return dataset._replace(splits=dataset.splits | splits)
 
 
-def with_subset(dataset: Dataset, count: int, seed: int) -> Dataset:
+def _with_subset(dataset: Dataset, count: int, seed: int) -> Dataset:
     """Keep `count` training examples."""
     train = dataset.splits["train"]
     if not 0 < count <= len(train.labels):
         raise ValueError(f"`subset` must be from 1 to {len(train.labels)}, got {count}.")
     kept = train.take(_stratified(train.labels, count, _random(seed, 1)))
     return dataset._replace(splits=dataset.splits | {"train": kept})
+
+
+def sized(dataset: Dataset, validation: float | None, subset: int | None, seed: int) -> Dataset:
+    """Hold out any validation split, and then keep any subset."""
+    dataset = _with_validation(dataset, validation, seed) if validation else dataset
+    return dataset if subset is None else _with_subset(dataset, subset, seed)
 
 
 def with_random_labels(dataset: Dataset, seed: int) -> Dataset:

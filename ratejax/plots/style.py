@@ -1,8 +1,11 @@
 """What all figures share."""
 
+from typing import Any, Literal
+
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 
+FigureFormat = Literal["png", "pdf", "svg"]
 GREY = "0.35"
 
 
@@ -19,12 +22,13 @@ def as_text(label: object) -> str | None:
     return f"\N{ZERO WIDTH SPACE}{text}" if text.startswith("_") else text
 
 
-def finish(ax: Axes, xlabel: str, ylabel: str, last: str | None = None) -> Axes:
+def finish(ax: Axes, xlabel: str, ylabel: str, last: str | None = None, **place: Any) -> Axes:
     """Label the axes, and list each label once, with `last` at the end."""
     ax.set(xlabel=xlabel, ylabel=ylabel)
     ax.spines[["top", "right"]].set_visible(False)
     entries = dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
     if labels := sorted(entries, key=lambda label: label == last):
-        legend = ax.legend([entries[x] for x in labels], labels, frameon=False, fontsize="small")
+        handles = [entries[x] for x in labels]
+        legend = ax.legend(handles, labels, frameon=False, fontsize="small", **place)
         pyplot.setp(legend.get_texts(), usetex=False)
     return ax

@@ -1,6 +1,9 @@
-"""Many runs at once."""
+"""Many runs at once: plan them, train them, and report on them."""
 
 from ratejax.studies.grid import Sweep
-from ratejax.studies.sweep import Outcome, run_sweep
+from ratejax.studies.outcomes import Outcome, read_sweep
+from ratejax.studies.presets import preset
+from ratejax.studies.report import write_report
+from ratejax.studies.sweep import run_sweep
 
-__all__ = ["Outcome", "Sweep", "run_sweep"]
+__all__ = ["Outcome", "Sweep", "preset", "read_sweep", "run_sweep", "write_report"]

@@ -4,14 +4,20 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from functools import lru_cache
 from pathlib import Path
-from typing import Literal, NamedTuple
+from tempfile import TemporaryDirectory
 
+import jax
 from flax import nnx
 
 from ratejax import data as datasets
-from ratejax.analysis import runs
+from ratejax.data import Dataset, cifar, variants
 from ratejax.studies.grid import Sweep
+from ratejax.studies.outcomes import Outcome, outcome
+from ratejax.studies.plan import extend_plan
+from ratejax.studies.selection import grouped
+from ratejax.studies.timing import Timer
 from ratejax.training.classifier import named_network
 from ratejax.training.config import RunConfig
 from ratejax.training.devices import DeviceData
@@ -24,39 +30,30 @@ _REPLICAS_TRIED = 8
 _Runs = list[tuple[Path, RunConfig]]
 
 
-class Outcome(NamedTuple):
-    """How one run of a sweep stands.
-
-    Attributes:
-        folder: Its folder.
-        config: Its settings.
-        status: "finished", "diverged", or "busy" if another process is training it.
-        metrics: If it has finished, the final metrics of each split.
-    """
-
-    folder: Path
-    config: RunConfig
-    status: Literal["finished", "diverged", "busy"]
-    metrics: dict[str, dict[str, float]] | None
+def _part(sweep: Sweep, out: Path, job: int, jobs: int) -> dict[str, _Runs]:
+    """A job's runs on each data set."""
+    if not 0 <= job < jobs:
+        raise ValueError(f"`job` counts from 0 to `jobs` - 1, got {job} of {jobs}.")
+    planned = [(out / path, config) for path, config in sweep.runs().items()]
+    # Neighbours share compiled code, so a job takes a stretch of them.
+    planned = planned[len(planned) * job // jobs : len(planned) * (job + 1) // jobs]
+    return grouped(planned, lambda run: run[1].data)
 
 
-def _outcome(folder: Path, config: RunConfig) -> Outcome:
-    if (folder / runs.SUMMARY).exists():
-        return Outcome(folder, config, "finished", runs.read_summary(folder)["metrics"])
-    return Outcome(
-        folder, config, "diverged" if (folder / runs.DIVERGED).exists() else "busy", None
-    )
-
-
-def _unfinished(planned: _Runs, data: DeviceData) -> _Runs:
+def _unfinished(planned: _Runs, dataset: Dataset, sha256: str | None) -> _Runs:
     """The runs that are left. Whatever would stop one of them later stops the sweep now."""
+    data = {
+        "sha256": sha256,
+        "image_shape": dataset.image_shape,
+        "num_classes": dataset.num_classes,
+    }
     for folder, config in planned:
-        settings = dataclasses.asdict(config.resolved(data.platform))
-        require_same_run(folder, {"config": settings, "data": data.description})
-        config.require_unsaturated(min(config.batch_size, len(data.labels["train"])))
-    left = [run for run in planned if _outcome(*run).status == "busy"]
+        settings = dataclasses.asdict(config.resolved(jax.default_backend()))
+        require_same_run(folder, {"config": settings, "data": data})
+        config.require_unsaturated(min(config.batch_size, len(dataset.splits["train"].labels)))
+    left = [run for run in planned if outcome(*run).status in ("missing", "busy")]
     for config in {(config.model, config.width): config for _, config in left}.values():
-        nnx.eval_shape(lambda c=config: named_network(dataclasses.asdict(c), data.description))
+        nnx.eval_shape(lambda c=config: named_network(dataclasses.asdict(c), data))
     return left
 
 
@@ -64,7 +61,8 @@ def _groups(left: _Runs, data: DeviceData, replicas: int | None) -> Iterator[_Ru
     """The runs that train together."""
 
     def program(run: tuple[Path, RunConfig]) -> tuple:
-        return run[1].model, run[1].width, run[1].objective, sorted(run[1].settings())
+        config = run[1]
+        return config.model, config.width, config.augmentation, config.objective, *config.settings()
 
     for _, group in itertools.groupby(left, program):
         alike, size = list(group), replicas or 1
@@ -119,18 +117,35 @@ def run_sweep(
     Returns:
         An `Outcome` for each run of this part.
     """
-    if not 0 <= job < jobs:
-        raise ValueError(f"`job` counts from 0 to `jobs` - 1, got {job} of {jobs}.")
     if replicas is not None and replicas < 1:
         raise ValueError(f"`replicas` must be at least 1, got {replicas}.")
-    planned = [(Path(out).expanduser() / path, config) for path, config in sweep.runs().items()]
-    # Neighbours share compiled code, so a job takes a stretch of them.
-    planned = planned[len(planned) * job // jobs : len(planned) * (job + 1) // jobs]
-    with Progress(len(planned), shown=progress, epoch_lines=False) as shown:
-        for source, group in itertools.groupby(planned, lambda run: run[1].data):
-            data, on_data = DeviceData(datasets.load(source, **sweep.data_options())), list(group)
-            left = _unfinished(on_data, data)
-            shown.skip(len(on_data) - len(left))
-            for together in _groups(left, data, replicas):
+    out = Path(out).expanduser()
+    load = lru_cache(1)(lambda source: datasets.load(source, **sweep.data_options()))
+    part = _part(sweep, out, job, jobs)
+    left = {x: _unfinished(runs, load(x), load(x).fingerprint()) for x, runs in part.items()}
+    extend_plan(out, {k: x.resolved(jax.default_backend()) for k, x in sweep.runs().items()})
+    with Progress(sum(map(len, left.values())), shown=progress, epoch_lines=False) as shown:
+        for source in filter(left.get, left):
+            data = DeviceData(load(source))
+            load.cache_clear()
+            for together in _groups(left[source], data, replicas):
                 _train_group(together, data, shown)
-    return [_outcome(*run) for run in planned]
+    outcomes = (outcome(*run) for runs in part.values() for run in runs)
+    # This process has trained all that it could lock, so another has just begun on the rest.
+    return [x._replace(status="busy") if x.status == "missing" else x for x in outcomes]
+
+
+def dry_run(sweep: Sweep, out: Path | None, job: int, jobs: int) -> tuple[int, float]:
+    """How many runs a job has left, and about how many seconds they take. It writes nothing."""
+    timer, count, seconds = Timer(), 0, 0.0
+    with TemporaryDirectory() as empty:
+        for source, runs in _part(sweep, Path(out or empty).expanduser(), job, jobs).items():
+            if source in cifar.VERSIONS:
+                dataset = variants.sized(cifar.blank(source), sweep.validation, sweep.subset, 0)
+                left = _unfinished(runs, dataset, None)
+            else:
+                dataset = datasets.load(source, **sweep.data_options())
+                left = _unfinished(runs, dataset, dataset.fingerprint())
+            count += len(left)
+            seconds += timer.seconds([config for _, config in left], dataset)
+    return count, seconds

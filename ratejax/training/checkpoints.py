@@ -27,6 +27,11 @@ def to_arrays(tree: Any) -> Arrays:
     }
 
 
+def shapes(tree: Any) -> dict[str, tuple[int, ...]]:
+    """The shape of each leaf under its path."""
+    return {_name(path): x.shape for path, x in jax.tree.leaves_with_path(tree)}
+
+
 def from_arrays(template: Any, arrays: dict[str, Any]) -> Any:
     """A tree like `template`, with the leaves that `arrays` has under its paths."""
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
@@ -30,7 +29,7 @@ class Classifier(nnx.Module):
 
     def __init__(self, network: nnx.Module, data: dict[str, Any], arrays: Arrays) -> None:
         graph, variables = split(network)
-        variables = checkpoints.from_arrays(variables, jax.tree.map(jnp.asarray, arrays))
+        variables = jax.tree.map(jnp.asarray, checkpoints.from_arrays(variables, arrays))
         self.network: Any = nnx.merge(graph, *variables.values(), copy=True)
         self.network.eval()
         self.mean, self.deviation = tuple(data["mean"]), tuple(data["deviation"])
@@ -55,8 +54,7 @@ def split(network: nnx.Module) -> tuple[nnx.GraphDef, dict[str, dict]]:
 
 def architecture(network: nnx.Module) -> str:
     """A hash of the names and shapes under which a checkpoint holds a network's parameters."""
-    params = checkpoints.to_arrays(split(network)[1]["params"])
-    shapes = sorted((name, np.shape(x)) for name, x in params.items())
+    shapes = sorted(checkpoints.shapes(split(network)[1]["params"]).items())
     return hashlib.sha256(repr(shapes).encode()).hexdigest()
 
 

@@ -29,6 +29,17 @@ class FolderInUseError(OSError):
     """Another live process is training in the folder."""
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes its name only once it is whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
 def _identity(description: dict[str, Any]) -> dict[str, Any]:
     """What makes two runs the same. Data is known by its content, as files move."""
     hashes = {
@@ -104,14 +115,8 @@ class RunFolder:
 
     @contextmanager
     def _replacing(self, name: str) -> Iterator[IO[bytes]]:
-        """A file that takes its name only once it is whole."""
-        partial = self.path / f".{name}.partial"
-        with self._writing(name):
-            with partial.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path / name)
+        with self._writing(name), replacing(self.path / name) as file:
+            yield file
 
     def _write_json(self, name: str, content: dict[str, Any]) -> None:
         with self._replacing(name) as file:

@@ -150,7 +150,8 @@ class Trainer:
         order = random.permutation(self.data.indices["train"])
         return order[: self.steps_per_epoch * self.batch_size].reshape(-1, self.batch_size)
 
-    def _logits(self, split: str) -> np.ndarray:
+    def logits(self, split: str) -> np.ndarray:
+        """The model's logits on a split, without augmentation."""
         indices, mesh = self.data.indices[split], self.data.mesh
         size = self.batch_size if self.data.platform == "cpu" else 8 * self.batch_size
         variables, precision = (self.state.params, self.state.buffers), self.program.precision
@@ -173,7 +174,7 @@ class Trainer:
         self.history.append(line)
         if self.done or epoch % self.config.evaluate_every == 0:
             for split in sorted(set(self.data.labels) - {"train"}):
-                logits = self._logits(split)
+                logits = self.logits(split)
                 if self.done:
                     self._last_logits[split] = logits
                 found = self._metrics(split, logits)
@@ -208,7 +209,7 @@ class Trainer:
         if self._folder and self._folder.finished and jax.process_count() == 1:
             return model, runs.read_run(self._folder.path)
         known = self._last_logits
-        logits = {x: known[x] if x in known else self._logits(x) for x in labels}
+        logits = {x: known[x] if x in known else self.logits(x) for x in labels}
         run = runs.Run(
             dataclasses.asdict(self.config),
             self.parameters,

@@ -98,6 +98,18 @@ def test_run_folders_supply_their_own_sizes_and_pairing(run):
     assert found["seed0"]["interpolates"] is False
 
 
+def test_a_preset_from_dry_run_to_report(run, tmp_path):
+    sweep = "sweep --preset cpu --data digits --model mlp --epochs 1 --subset 64 --validation 64"
+    sweep += " --objective mean focal --gamma 1 2 --out runs"
+    assert re.search(r"3 runs.*\n3 left to train: about [\d.]+ seconds", run(f"{sweep} --dry-run"))
+    assert not list(tmp_path.iterdir())
+    assert "on the validation set" in run(sweep)
+    assert "0 left to train." in run(f"{sweep} --dry-run")
+    assert re.search(r"focal +gamma [12] +best of 2 +1 finished", run("report runs"))
+    written = sorted(x.name for x in tmp_path.glob("runs/report/*"))
+    assert written == ["report.md", "report.tex", "runs.csv", "settings.csv", "wins.csv"]
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -106,6 +118,8 @@ def test_run_folders_supply_their_own_sizes_and_pairing(run):
         ("train --out x --model vgg11_bn", "VGG needs images"),
         ("train --out x --hosts 2", "give --coordinator"),
         ("sweep --out x --job 2 --jobs 2", "counts from 0"),
+        ("sweep", "--out DIR"),
+        ("report missing", "no folder missing"),
         ("demo --seeds 0", "at least 1"),
     ],
 )

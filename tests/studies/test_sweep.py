@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import filelock
@@ -5,7 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ratejax as rj
-from ratejax.studies import Sweep, run_sweep
+from ratejax.studies import Sweep, preset, read_sweep, run_sweep, timing
+from ratejax.studies.sweep import dry_run
 from ratejax.training import loop, step
 from ratejax.training.trainer import Trainer
 
@@ -36,6 +38,41 @@ def test_each_objective_is_crossed_with_its_own_settings():
     assert len(Sweep(model=("lenet", "mlp"), width=(1, 2)).runs()) == 3
 
 
+def test_the_presets_are_the_published_experiments():
+    talk = list(preset("talk").runs().values())
+    assert (len({x.model for x in talk}), {x.epochs for x in talk}) == (19, {200})
+    grid = {(rho, lam) for rho in (0, 0.5, 1) for lam in (0.001, 0.01, 0.1, 0.5, 1, 2)}
+    assert {(x.overlap, x.lam) for x in talk} == {*grid, (None, None)}
+
+    ablation = preset("ablation", seed=0).runs()
+    assert len({(x.weight_decay, x.augmentation, x.objective) for x in ablation.values()}) == 8
+    assert preset("ablation", seed=0, without=()).runs().items() < ablation.items()
+
+    tuning = Counter(x.objective for x in preset("cpu").runs().values())
+    assert sorted(tuning.values()) == [1, 6, 6, 6, 6]
+    with pytest.raises(ValueError, match="uses `gamma`"):
+        preset("cpu", objective="mean", gamma=2).runs()
+
+
+def test_a_dry_run_times_each_family_once_and_downloads_nothing(monkeypatch):
+    timed = []
+
+    def measure(config, _):
+        timed.append(config.model)
+        return timing._Speed(compiling=7, training=1, evaluating=0.25)
+
+    monkeypatch.setattr(timing, "_measure", measure)
+    monkeypatch.delattr("ratejax.data.cifar.download")
+    sweep = preset("talk", model="small_cnn", epochs=3, evaluate_every=2)
+    one_run = 3 * 45_000 + 0.25 * (2 * 15_000 + 45_000)
+    assert dry_run(sweep, None, 0, 1) == (38, 38 * one_run + 4 * 7)
+    assert dry_run(sweep, None, 1, 2) == (19, 19 * one_run + 2 * 7)
+    timed.clear()
+    _, both = dry_run(replace(sweep, model=("resnet32", "resnet20")), None, 0, 1)
+    assert timed == ["resnet20"]
+    assert 2 < both / (38 * one_run) < 3
+
+
 @pytest.mark.parametrize(
     ("sweep", "message"),
     [
@@ -44,10 +81,13 @@ def test_each_objective_is_crossed_with_its_own_settings():
         (Sweep(model=("mlp", "vgg11_bn")), "VGG needs images"),
         (Sweep(model="mlp", objective="kl-dro", s=(0.1, 9)), "saturates"),
         (Sweep(seed=()), "no runs"),
+        (Sweep(without="augmentation"), "no augmentation to go without"),
+        (Sweep(without="l2"), "takes weight-decay and augmentation"),
+        (Sweep(model="mlp", data=("digits", "nowhere.npz")), "no file or folder"),
     ],
 )
 def test_mistakes_stop_a_sweep_before_it_starts(sweep, message, tmp_path):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, OSError), match=message):
         run_sweep(sweep, tmp_path, progress=False)
     assert not list(tmp_path.iterdir())
 
@@ -67,6 +107,7 @@ def test_jobs_compile_once_go_past_divergence_and_skip_what_is_done(tmp_path, mo
         ["finished"],
         ["busy"],
     ]
+    assert [x.status for x in read_sweep(tmp_path)] == ["missing", "finished", *["diverged"] * 2]
     single = run_sweep(SWEEP, tmp_path / "single", progress=False)
     assert [x.status for x in single] == ["finished"] * 2 + ["diverged"] * 2
     assert len(traced) == 1

@@ -1,0 +1,115 @@
+"""How the runs of a sweep stand, as their folders tell it."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ratejax.analysis import runs
+from ratejax.analysis.metrics import Metrics, metrics
+from ratejax.analysis.temperature import fit_temperature
+from ratejax.studies.plan import read_plan
+from ratejax.training.config import RunConfig
+
+Status = Literal["finished", "diverged", "busy", "missing", "damaged"]
+HELD_OUT = "validation", "test"
+
+
+class Outcome(NamedTuple):
+    """How one run of a sweep stands.
+
+    Attributes:
+        folder: Its folder.
+        config: Its settings.
+        status: "finished" or "diverged"; "busy" if it has started and not ended; "missing" if it
+            is only planned; "damaged" if its files cannot be read.
+        metrics: If it has finished, the final metrics of each split.
+    """
+
+    folder: Path
+    config: RunConfig
+    status: Status
+    metrics: dict[str, dict[str, float]] | None
+
+
+def outcome(folder: Path, config: RunConfig) -> Outcome:
+    """One run's outcome, from its small files."""
+    if (folder / runs.SUMMARY).exists():
+        return Outcome(folder, config, "finished", runs.read_summary(folder)["metrics"])
+    if (folder / runs.DIVERGED).exists():
+        return Outcome(folder, config, "diverged", None)
+    return Outcome(folder, config, "busy" if (folder / runs.CONFIG).exists() else "missing", None)
+
+
+def _with_scaling(folder: Path, found: dict[str, dict[str, Any]]) -> dict[str, dict[str, float]]:
+    found = {
+        split: {name: float(found[split][name]) for name in Metrics._fields}
+        for split in ("train", *["validation"] * ("validation" in found), "test")
+    }
+    if "validation" in found:
+        logits, labels = (runs.read_arrays(folder, x, HELD_OUT) for x in ("logits", "labels"))
+        temperature = float(fit_temperature(logits["validation"], labels["validation"]))
+        for split in HELD_OUT:
+            scaled = metrics(logits[split] / np.float32(temperature), labels[split])
+            found[split] |= {
+                "temperature": temperature,
+                "scaled_nll": float(scaled.nll),
+                "scaled_ece": float(scaled.ece),
+            }
+    return found
+
+
+def _read(folder: Path, planned: RunConfig | None) -> Outcome:
+    config = planned
+    try:
+        if config is None or (folder / runs.CONFIG).exists():
+            config = RunConfig(**runs.read_description(folder)["config"])
+        found = outcome(folder, config)
+        return found._replace(metrics=found.metrics and _with_scaling(folder, found.metrics))
+    except (ValueError, OSError, KeyError, TypeError) as error:
+        if config is None:
+            raise ValueError(f"Cannot read the run in {folder}. Move it away: {error}") from error
+        return Outcome(folder, config, "damaged", None)
+
+
+def _walk(root: Path) -> Iterator[tuple[Path, bool]]:
+    """Each folder once, however it is linked, and whether it is a run's."""
+    seen = set()
+    for path, below, files in os.walk(root, followlinks=True):
+        is_run = runs.CONFIG in files and (runs.HISTORY in files or runs.SUMMARY in files)
+        if is_new := (real := os.path.realpath(path)) not in seen:
+            seen.add(real)
+            yield Path(path), is_run
+        below[:] = sorted(below) if is_new and not is_run else []
+
+
+def read_sweep(folder: str | Path) -> list[Outcome]:
+    """Every run in a folder, at any depth, whether it has finished or is only planned.
+
+    If a run has a validation split, its held-out metrics also hold the `temperature` fitted there,
+    and the `scaled_nll` and `scaled_ece` that it gives.
+
+    Args:
+        folder: What `ratejax sweep` was given as `--out`, a part of it, or a folder of sweeps.
+
+    Returns:
+        An `Outcome` for each run.
+    """
+    root = Path(folder).expanduser().resolve()
+    if not root.is_dir():
+        raise FileNotFoundError(f"There is no folder {folder}. Pass a sweep's `--out`.")
+    folders = dict(_walk(root))
+    # A run lies four folders under its plan.
+    plans = [*reversed(root.parents[:4]), *(path for path, run in folders.items() if not run)]
+    planned: dict[Path, RunConfig | None] = {
+        out / path: config
+        for out in plans
+        for path, config in read_plan(out).items()
+        if (out / path).is_relative_to(root)
+    }
+    planned |= {path: None for path, run in folders.items() if run and path not in planned}
+    if not planned:
+        raise ValueError(f"{folder} holds no runs. Pass what `ratejax sweep` was given as `--out`.")
+    return [_read(path, config) for path, config in planned.items()]

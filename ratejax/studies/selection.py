@@ -1,0 +1,164 @@
+"""Seeds grouped into settings, and one setting chosen for each objective, on validation data."""
+
+import dataclasses
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import stdtrit
+
+from ratejax.analysis.runs import read_description
+from ratejax.studies.grid import data_name, model_name, setting_name
+from ratejax.studies.outcomes import Outcome
+from ratejax.training.config import Objective, Recipe, RunConfig
+
+Criterion = Literal["nll", "top1", "top5", "variance", "ece", "scaled_nll", "scaled_ece"]
+_RECIPE = [x.name for x in dataclasses.fields(Recipe) if x.name != "evaluate_every"]
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    """The items with each key, in their own order."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def interval(values: ArrayLike) -> tuple[Any, Any]:
+    """The mean along the first axis and the half-width of its 95% t interval, NaN for one value."""
+    values = np.asarray(values, float)
+    mean, n = values.mean(0), len(values)
+    if n == 1:
+        return mean, mean * np.nan
+    with np.errstate(invalid="ignore"):
+        return mean, stdtrit(n - 1, 0.975) * values.std(0, ddof=1) / math.sqrt(n)
+
+
+class Setting(NamedTuple):
+    """The runs that differ only in their seed."""
+
+    runs: list[Outcome]
+
+    @property
+    def config(self) -> RunConfig:
+        """The first run's settings."""
+        return self.runs[0].config
+
+    @property
+    def finished(self) -> list[Outcome]:
+        """The runs with results."""
+        return [run for run in self.runs if run.metrics]
+
+    @property
+    def statuses(self) -> Counter[str]:
+        """How many runs have each status."""
+        return Counter(run.status for run in self.runs)
+
+    @property
+    def diverged(self) -> bool:
+        """Whether any run has."""
+        return "diverged" in self.statuses
+
+    def values(self, split: str, metric: str) -> list[float]:
+        """A metric of each run that has it."""
+        found = (run.metrics.get(split, {}) for run in self.runs if run.metrics)
+        return [metrics[metric] for metrics in found if metric in metrics]
+
+    def cost(self, split: str, metric: str) -> float:
+        """A metric's mean over seeds, signed so that less is better. It is NaN without results."""
+        values = self.values(split, metric) or [math.nan]
+        return float(np.mean(values)) * (-1 if metric in ("top1", "top5") else 1)
+
+
+class Method(NamedTuple):
+    """One objective on one data set, model and recipe.
+
+    Attributes:
+        recipe: The recipe's fields that vary on this data set and model, and their values here.
+        chosen: The best setting on validation data, or the only one. None if there is no telling.
+    """
+
+    data: str
+    model: str
+    recipe: tuple[tuple[str, Any], ...]
+    objective: Objective
+    settings: list[Setting]
+    chosen: Setting | None
+
+    @property
+    def runs(self) -> list[Outcome]:
+        """The runs of all its settings."""
+        return [run for setting in self.settings for run in setting.runs]
+
+    @property
+    def complete(self) -> bool:
+        """Whether every run has finished or diverged, so that the choice is final."""
+        return all(run.status in ("finished", "diverged") for run in self.runs)
+
+
+def _choose(settings: list[Setting], criterion: Criterion) -> Setting | None:
+    if len(settings) == 1:
+        return settings[0]
+    known = [x for x in settings if math.isfinite(x.cost("validation", criterion))]
+    # On its own seeds, a setting that was run once could win by luck over one that was confirmed.
+    seeds = [{run.config.seed for run in x.finished} for x in known if not x.diverged]
+    shared = set.intersection(*seeds) if seeds else set()
+
+    def rank(setting: Setting) -> tuple[bool, float]:
+        runs = [run for run in setting.finished if run.config.seed in shared] or setting.runs
+        # The seeds that survive flatter a setting that diverges, so such a setting comes last.
+        return setting.diverged, Setting(runs).cost("validation", criterion)
+
+    return min(known, key=rank, default=None)
+
+
+def _require_comparable(runs: list[Outcome]) -> None:
+    """Refuse runs of one recipe whose names hide a difference, and copies of one run."""
+    content = {}
+    for run in runs:
+        if run.metrics:
+            description = read_description(run.folder)
+            content[description["data"]["sha256"], description["architecture"]] = run
+    copies = grouped(runs, lambda x: (setting_name(x.config), x.config.seed))
+    clashes = [("are the same run", x) for x in copies.values()]
+    clashes += [("have other data or models under one name", list(content.values()))]
+    for what, clash in clashes:
+        if len(clash) > 1:
+            raise ValueError(
+                f"{clash[0].folder} and {clash[1].folder} {what}. Report on a folder that holds "
+                "only one of them."
+            )
+
+
+def _data(run: Outcome) -> str:
+    """The name that a sweep gave a run's data, whose path may mean something else by now."""
+    in_sweep = run.folder.parent.name == setting_name(run.config)
+    return run.folder.parent.parent.parent.name if in_sweep else data_name(run.config.data)
+
+
+def _recipes(runs: list[Outcome]) -> dict[tuple[tuple[str, Any], ...], list[Outcome]]:
+    varied = [name for name in _RECIPE if len({getattr(x.config, name) for x in runs}) > 1]
+    return grouped(runs, lambda x: tuple((name, getattr(x.config, name)) for name in varied))
+
+
+def methods(outcomes: list[Outcome], criterion: Criterion) -> list[Method]:
+    """The methods of a sweep. Test metrics play no part in choosing their settings."""
+    if criterion not in get_args(Criterion):
+        raise ValueError(f"`select` must be one of {get_args(Criterion)}, got {criterion!r}.")
+    found = []
+    pairs = grouped(outcomes, lambda x: (_data(x), model_name(x.config)))
+    for (data, model), on_pair in pairs.items():
+        for recipe, runs in _recipes(on_pair).items():
+            _require_comparable(runs)
+            for objective in get_args(Objective):
+                own = (run for run in runs if run.config.objective == objective)
+                by_setting = grouped(own, lambda x: tuple(sorted(x.config.settings().items())))
+                if settings := [Setting(by_setting[key]) for key in sorted(by_setting)]:
+                    chosen = _choose(settings, criterion)
+                    found.append(Method(data, model, recipe, objective, settings, chosen))
+    return found

@@ -1,0 +1,113 @@
+"""Tables as Markdown, LaTeX and CSV. Their text stays text in each."""
+
+import csv
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ratejax.analysis.metrics import Metrics
+
+# Each metric's heading, unit and decimals.
+METRICS = {
+    "top1": ("top-1 %", 100, 2),
+    "top5": ("top-5 %", 100, 2),
+    "nll": ("NLL", 1, 4),
+    "variance": ("variance", 1, 3),
+    "ece": ("ECE", 1, 4),
+    "temperature": ("T", 1, 2),
+    "scaled_nll": ("NLL at T", 1, 4),
+    "scaled_ece": ("ECE at T", 1, 4),
+}
+METRIC_HEADS = [METRICS[name][0] for name in Metrics._fields]
+_LATEX = {character: rf"\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    "±": r"$\pm$",
+    # These would join their neighbour, or be read as an option of the line break before them.
+    "-": "-{}",
+    "[": "{[}",
+    "*": "{*}",
+}
+_PREAMBLE = r"""\documentclass{article}
+\usepackage[T1]{fontenc}
+\usepackage[a3paper,landscape,margin=2cm]{geometry}
+\usepackage{booktabs,longtable}
+\begin{document}"""
+
+
+class Table(NamedTuple):
+    """Rows of text under a title and a caption. The first `labels` columns are not numbers."""
+
+    title: str
+    caption: str
+    heads: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    labels: int
+
+
+def number(metric: str, value: float, spread: float = math.nan) -> str:
+    """A metric in its unit, and its spread unless that is NaN."""
+    _, unit, digits = METRICS[metric]
+    values = [value * unit] if math.isnan(spread) else [value * unit, spread * unit]
+    return " ± ".join(f"{x:.{digits}f}" if x < 1e5 else f"{x:.2e}" for x in values)
+
+
+def metric_cells(metrics: dict[str, float]) -> list[str]:
+    """A row under `METRIC_HEADS`."""
+    return [number(name, metrics[name]) for name in Metrics._fields]
+
+
+def _one_line(text: str) -> str:
+    return "".join(x if x.isprintable() else " " for x in text)
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&#~$]", r"\\\g<0>", _one_line(text))
+
+
+def _latex(text: str) -> str:
+    escaped = "".join(_LATEX.get(x, x) for x in _one_line(text))
+    return re.sub(r"-\{\}(?!-)", "-", escaped)
+
+
+def markdown(tables: Iterable[Table], figures: Iterable[str]) -> str:
+    """A page of tables, and of figures with plain file names."""
+    parts = []
+    for title, caption, heads, rows, labels in tables:
+        rule = ["---" if i < labels else "---:" for i in range(len(heads))]
+        lines = [map(_markdown, heads), rule, *(map(_markdown, row) for row in rows)]
+        body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        parts += [f"## {_markdown(title)}", _markdown(caption), body]
+    return "\n\n".join([*parts, *(f"![]({name})" for name in figures)]) + "\n"
+
+
+def latex(tables: Iterable[Table]) -> str:
+    """A document of tables."""
+    lines = [_PREAMBLE]
+    for title, caption, heads, rows, labels in tables:
+        head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in (heads, *rows))
+        columns = "l" * labels + "r" * (len(heads) - labels)
+        lines += ["", rf"\section*{{{_latex(title)}}}", _latex(caption)]
+        lines += [rf"\begin{{longtable}}[l]{{{columns}}}", r"\toprule", head, r"\midrule\endhead"]
+        lines += [*body, r"\bottomrule", r"\end{longtable}"]
+    return "\n".join([*lines, "", r"\end{document}", ""])
+
+
+def write_csv(path: Path, records: Sequence[dict[str, Any]], columns: Sequence[str] = ()) -> None:
+    """Write records with the same keys. Text that a spreadsheet would compute gets a leading '."""
+
+    def cell(value: Any) -> Any:
+        formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if formula else value
+
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, columns or list(records[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows({key: cell(x) for key, x in record.items()} for record in records)
