@@ -60,10 +60,28 @@ def with_unseen(step, unseen, k):
     return jnp.where(k["control"], (step.losses.mean() + unseen.mean()) / 2, rated)
 
 
-def second_view(step, k):
+def blended_logits(step, k):
     images = step.view(1)
-    images = (1 - k["blend"]) * images + k["blend"] * jnp.roll(images, 1, 0)
-    return with_unseen(step, rj.log_loss(step.run(images), step.labels), k)
+    return step.run((1 - k["blend"]) * images + k["blend"] * jnp.roll(images, 1, 0))
+
+
+def second_view(step, k):
+    return with_unseen(step, rj.log_loss(blended_logits(step, k), step.labels), k)
+
+
+def both_views(step, k):
+    """The second view's rate, on top of the mean over both views."""
+    unseen = rj.log_loss(blended_logits(step, k), step.labels)
+    return (step.losses.mean() + unseen.mean()) / 2 + k["strength"] * cumulant(unseen, k["lam"])
+
+
+def across_views(step, k):
+    """The cumulant over each example's views, for labels drawn from the model's own prediction."""
+    logits = jnp.stack([step.logits, blended_logits(step, k)])
+    losses = -jax.nn.log_softmax(logits)
+    predicted = jax.lax.stop_gradient(jnp.exp(-losses).mean(0))
+    spread = jnp.sum(predicted * rj.cgf(losses, k["lam"], axis=0), -1).mean() / k["lam"]
+    return rj.log_loss(logits, step.labels).mean() + k["strength"] * spread
 
 
 def perturbed(step, k):
@@ -89,7 +107,7 @@ def margins(step, k):
 
 
 IDEAS = {f.__name__: f for f in (mean, schedule, split, per_class, second_view, perturbed)}
-IDEAS |= {f.__name__: f for f in (rotation, margins)}
+IDEAS |= {f.__name__: f for f in (rotation, margins, both_views, across_views)}
 
 
 class Step:
