@@ -47,6 +47,7 @@ from ratejax.core.grid import Grid
 from ratejax.core.sketches import Sketch, merge, sketch
 from ratejax.core.tilts import Tilt
 from ratejax.objectives.cross_entropy import log_loss
+from ratejax.objectives.cross_view import cross_view_loss
 from ratejax.objectives.gradients import microbatched_value_and_grad, transformed_loss
 from ratejax.objectives.regularizer import regularized_loss
 from ratejax.objectives.transforms import (
@@ -83,6 +84,7 @@ __all__ = [
     "collect_sketch",
     "combine",
     "compare",
+    "cross_view_loss",
     "distance_from_init",
     "dro_gap",
     "effective_size",

@@ -84,9 +84,9 @@ def metrics(logits: Values, labels: Values) -> Metrics:
 def checked_predictions(logits: Values, labels: Values) -> tuple[Any, Any, Array]:
     """One model's logits and labels, ready to pass into jit, and their losses."""
     logits, labels = as_array(logits), as_array(labels, keep_integers=True)
-    if np.ndim(logits) != 2 or np.ndim(labels) != 1:
+    if np.ndim(logits) != 2 or np.ndim(labels) != 1 or not np.size(logits):
         raise ValueError(
-            f"Pass logits (n, classes) and labels (n,), got {np.shape(logits)} and "
+            f"Pass logits (n, classes) and labels (n,), not empty; got {np.shape(logits)} and "
             f"{np.shape(labels)}. Use vmap for several models."
         )
     return logits, labels, log_loss(logits, labels)

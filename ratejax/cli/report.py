@@ -6,7 +6,7 @@ import tyro
 
 from ratejax.cli.output import print_table
 from ratejax.plots.style import FigureFormat
-from ratejax.studies import read_sweep, write_report
+from ratejax.studies import write_report
 from ratejax.studies.selection import Criterion
 from ratejax.studies.summaries import tally
 
@@ -25,11 +25,14 @@ def main(
         select: The validation metric that chooses each objective's setting.
         format: The figures' file type.
     """
-    outcomes, out = read_sweep(folder), out or folder / "report"
-    for table in write_report(outcomes, out, select=select, format=format):
+    report = write_report(folder, out, select=select, format=format)
+    for table in report.tables:
         print(table.title, table.caption, sep="\n")
         print_table(table.heads, table.rows, table.labels)
-    for run in outcomes:
+    for run in report.outcomes:
         if run.status == "damaged":
-            print(f"{run.folder} is damaged. Restore it, or delete it and repeat the sweep.")
-    print(f"Runs: {tally(outcomes)}. The report is in {out}")
+            print(
+                f"{run.folder} has a damaged config.json or summary.json. Restore it, or delete "
+                "the folder and repeat the sweep."
+            )
+    print(f"Runs: {tally(report.outcomes)}. The report is in {report.folder}")

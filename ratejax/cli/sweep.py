@@ -1,6 +1,7 @@
 """`ratejax sweep`."""
 
 import argparse
+import re
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -11,7 +12,7 @@ import jax
 
 from ratejax.cli.output import print_table
 from ratejax.studies import Sweep, presets, run_sweep
-from ratejax.studies.sweep import dry_run as estimate
+from ratejax.studies.sweep import estimate_time
 from ratejax.studies.tables import METRIC_HEADS, metric_cells
 from ratejax.training import keep_freed_memory
 
@@ -34,10 +35,27 @@ def _duration(seconds: float) -> str:
 def _print_estimate(sweep: Sweep, out: Path | None, job: int, jobs: int) -> None:
     count = len(sweep.runs())
     print(f"{count} run{'s' * (count > 1)}. Timing a few steps of each model family...", flush=True)
-    left, seconds = estimate(sweep, out, job, jobs)
+    left, seconds = estimate_time(sweep, out, job, jobs)
     devices = f"{jax.device_count()} × {jax.devices()[0].device_kind}"
     cost = f": about {_duration(seconds)} on {devices}" * (left > 0)
     print(f"{left} left to train{f' in job {job} of {jobs}' * (jobs > 1)}{cost}.")
+
+
+def _train(sweep: Sweep, out: Path | None, job: int, jobs: int, replicas: int | None) -> None:
+    if out is None:
+        raise ValueError("Give the folder for the runs with --out DIR, or add --dry-run.")
+    outcomes = run_sweep(sweep, out, job=job, jobs=jobs, replicas=replicas)
+    results = [x.metrics for x in outcomes if x.metrics]
+    split = "validation" if sweep.validation or all("validation" in x for x in results) else "test"
+    rows = (
+        [
+            str(x.folder.relative_to(out.expanduser())),
+            *(metric_cells(x.metrics[split]) if x.metrics else [x.status]),
+        ]
+        for x in outcomes
+    )
+    print_table([f"run, on the {split} set", *METRIC_HEADS], rows)
+    print(f"{len(results)} of {len(outcomes)} finished. To compare them: ratejax report {out}")
 
 
 def main(
@@ -67,19 +85,15 @@ def main(
     if preset:
         usual = asdict(presets.preset(preset))
         sweep = presets.preset(preset, **{k: v for k, v in asdict(sweep).items() if v != usual[k]})
-    if dry_run:
-        return _print_estimate(sweep, out, job, jobs)
-    if out is None:
-        raise ValueError("Give the folder for the runs with --out DIR, or add --dry-run.")
-    outcomes = run_sweep(sweep, out, job=job, jobs=jobs, replicas=replicas)
-    results = [x.metrics for x in outcomes if x.metrics]
-    split = "validation" if results and all("validation" in x for x in results) else "test"
-    rows = (
-        [
-            str(x.folder.relative_to(out.expanduser())),
-            *(metric_cells(x.metrics[split]) if x.metrics else [x.status]),
-        ]
-        for x in outcomes
-    )
-    print_table([f"run, on the {split} set", *METRIC_HEADS], rows)
-    print(f"{len(results)} of {len(outcomes)} finished. To compare them: ratejax report {out}")
+    try:
+        if dry_run:
+            _print_estimate(sweep, out, job, jobs)
+        else:
+            _train(sweep, out, job, jobs, replicas)
+    except ValueError as error:
+        if preset and re.search("`(validation|subset|without)`", str(error)):
+            raise ValueError(
+                f"{error} The preset may have set it: give your own value, or unset it with "
+                "--validation None, --subset None or a bare --without."
+            ) from error
+        raise

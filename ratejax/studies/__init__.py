@@ -3,7 +3,7 @@
 from ratejax.studies.grid import Sweep
 from ratejax.studies.outcomes import Outcome, read_sweep
 from ratejax.studies.presets import preset
-from ratejax.studies.report import write_report
+from ratejax.studies.report import Report, write_report
 from ratejax.studies.sweep import run_sweep
 
-__all__ = ["Outcome", "Sweep", "preset", "read_sweep", "run_sweep", "write_report"]
+__all__ = ["Outcome", "Report", "Sweep", "preset", "read_sweep", "run_sweep", "write_report"]

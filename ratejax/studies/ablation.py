@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
+from itertools import cycle
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ratejax.analysis import runs
@@ -12,7 +14,7 @@ from ratejax.analysis.smoothness import DIVERGENCES
 from ratejax.core.estimates import inverse_rate
 from ratejax.plots.style import as_text, finish
 from ratejax.studies.outcomes import Outcome
-from ratejax.studies.selection import Method, grouped, interval
+from ratejax.studies.selection import Method, Setting, grouped
 from ratejax.studies.summaries import named
 
 _ABLATED = {"weight_decay", "augmentation"}
@@ -31,37 +33,33 @@ def _test_losses(run: Outcome) -> dict[Any, float]:
     return {line["epoch"]: line["test_nll"] for line in history if "test_nll" in line}
 
 
-def _figure(
-    methods: list[Method], curve: _Curve, xlabel: str, ylabel: str, **scales: str
-) -> Figure:
-    figure = Figure((9, 4), dpi=200, layout="constrained")
+def _draw(ax: Axes, setting: Setting, curve: _Curve, label: str, **style: Any) -> None:
+    try:
+        curves = [curve(run) for run in setting.finished]
+    except (ValueError, OSError):
+        curves, label = [], f"{label}: files unreadable"
+    # Runs that stop at a target loss share only their first epochs.
+    points = sorted(set.intersection(*map(set, curves))) if curves else []
+    if not points:
+        ax.plot([], [], " ", label=as_text(label if setting.finished else f"{label}: no result"))
+        return
+    values = np.array([[found[x] for x in points] for found in curves])
+    ax.plot(points, values.mean(0), marker="o", ms=4, markevery=[-1], label=as_text(label), **style)
+    ax.fill_between(points, values.min(0), values.max(0), color=style["color"], alpha=0.15, lw=0)
+
+
+def _figure(methods: list[Method], curve: _Curve, xlabel: str, ylabel: str, xscale: str) -> Figure:
+    figure = Figure((10, 4), dpi=200, layout="constrained")
     ax = figure.subplots()
-    objectives = list(grouped(methods, lambda x: x.objective))
     for colour, (recipe, group) in enumerate(grouped(methods, lambda x: x.recipe).items()):
-        for method in group:
-            label = f"{method.objective}, {named(recipe)}"
-            style = {"color": f"C{colour}", "linestyle": _LINES[objectives.index(method.objective)]}
-            curves = [curve(run) for run in method.chosen.finished] if method.chosen else []
-            if not curves:
-                ax.plot([], [], " ", label=as_text(f"{label}: no result"))
-                continue
-            # Runs that stop at a target loss share only their first epochs.
-            points = [x for x in curves[0] if all(x in other for other in curves)]
-            mean, spread = interval([[values[x] for x in points] for values in curves])
-            ax.plot(
-                points,
-                mean,
-                marker="o",
-                ms=4,
-                markevery=[-1] if points else [],
-                label=as_text(label),
-                **style,
-            )
-            ax.fill_between(
-                points, mean - spread, mean + spread, color=style["color"], alpha=0.15, lw=0
-            )
-    ax.set(**scales)
-    title = f"{methods[0].model} on {methods[0].data}: mean and 95% interval over seeds"
+        settings = (x for method in group for x in method.shown or [Setting(method.runs)])
+        for setting, line in zip(settings, cycle(_LINES)):
+            config = setting.config
+            values = [*config.settings().items()] * bool(setting.finished)
+            label = f"{config.objective}, {named([*values, *recipe])}"
+            _draw(ax, setting, curve, label, color=f"C{colour}", linestyle=line)
+    ax.set(xscale=xscale)
+    title = f"{methods[0].model} on {methods[0].data}: mean and range of the seeds"
     ax.set_title(as_text(title) or "", size="medium", usetex=False)
     finish(ax, xlabel, ylabel, loc="upper left", bbox_to_anchor=(1, 1))
     return figure
@@ -73,6 +71,6 @@ def ablation_figures(methods: list[Method]) -> dict[str, Figure]:
         return {}
     labels = "divergence $s$", r"inverse rate $\mathcal{I}^{-1}(s)$ of the test losses"
     return {
-        "inverse_rate": _figure(methods, _inverse_rates, *labels, xscale="log"),
-        "nll": _figure(methods, _test_losses, "epoch", "test NLL"),
+        "inverse_rate": _figure(methods, _inverse_rates, *labels, "log"),
+        "nll": _figure(methods, _test_losses, "epoch", "test NLL", "linear"),
     }

@@ -48,6 +48,10 @@ class Sweep(Recipe):
     """Amounts of label smoothing."""
     gamma: tuple[float, ...] = ()
     """Exponents of focal loss."""
+    strength: tuple[float, ...] = ()
+    """Strengths of cross-view."""
+    blend: tuple[float, ...] = ()
+    """Blends of cross-view's second view."""
     seed: tuple[int, ...] = (0,)
     """Seeds."""
     fixed_lam: bool = False

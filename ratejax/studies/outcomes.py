@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +15,7 @@ from ratejax.studies.plan import read_plan
 from ratejax.training.config import RunConfig
 
 Status = Literal["finished", "diverged", "busy", "missing", "damaged"]
-HELD_OUT = "validation", "test"
+_HELD_OUT = "validation", "test"
 
 
 class Outcome(NamedTuple):
@@ -48,10 +49,11 @@ def _with_scaling(folder: Path, found: dict[str, dict[str, Any]]) -> dict[str, d
         split: {name: float(found[split][name]) for name in Metrics._fields}
         for split in ("train", *["validation"] * ("validation" in found), "test")
     }
-    if "validation" in found:
-        logits, labels = (runs.read_arrays(folder, x, HELD_OUT) for x in ("logits", "labels"))
+    # Without a validation split or its logits, the other metrics still stand.
+    with suppress(ValueError, FileNotFoundError):
+        logits, labels = (runs.read_arrays(folder, x, _HELD_OUT) for x in ("logits", "labels"))
         temperature = float(fit_temperature(logits["validation"], labels["validation"]))
-        for split in HELD_OUT:
+        for split in _HELD_OUT:
             scaled = metrics(logits[split] / np.float32(temperature), labels[split])
             found[split] |= {
                 "temperature": temperature,
@@ -64,13 +66,16 @@ def _with_scaling(folder: Path, found: dict[str, dict[str, Any]]) -> dict[str, d
 def _read(folder: Path, planned: RunConfig | None) -> Outcome:
     config = planned
     try:
-        if config is None or (folder / runs.CONFIG).exists():
+        if config is None or (folder / runs.CONFIG).exists() or (folder / runs.SUMMARY).exists():
             config = RunConfig(**runs.read_description(folder)["config"])
         found = outcome(folder, config)
         return found._replace(metrics=found.metrics and _with_scaling(folder, found.metrics))
     except (ValueError, OSError, KeyError, TypeError) as error:
         if config is None:
-            raise ValueError(f"Cannot read the run in {folder}. Move it away: {error}") from error
+            cause = str(error).partition(". ")[0]
+            raise ValueError(
+                f"Cannot read the run in {folder} ({cause}). Move it out of the sweep's folder."
+            ) from error
         return Outcome(folder, config, "damaged", None)
 
 
@@ -78,7 +83,7 @@ def _walk(root: Path) -> Iterator[tuple[Path, bool]]:
     """Each folder once, however it is linked, and whether it is a run's."""
     seen = set()
     for path, below, files in os.walk(root, followlinks=True):
-        is_run = runs.CONFIG in files and (runs.HISTORY in files or runs.SUMMARY in files)
+        is_run = runs.CONFIG in files and (runs.HISTORY in files or "losses.npz" in files)
         if is_new := (real := os.path.realpath(path)) not in seen:
             seen.add(real)
             yield Path(path), is_run
@@ -112,4 +117,7 @@ def read_sweep(folder: str | Path) -> list[Outcome]:
     planned |= {path: None for path, run in folders.items() if run and path not in planned}
     if not planned:
         raise ValueError(f"{folder} holds no runs. Pass what `ratejax sweep` was given as `--out`.")
-    return [_read(path, config) for path, config in planned.items()]
+    outcomes = [_read(path, config) for path, config in planned.items()]
+    # A run whose folder was renamed is not missing.
+    present = {x.config for x in outcomes if x.status != "missing"}
+    return [x for x in outcomes if x.status != "missing" or x.config not in present]

@@ -17,13 +17,13 @@ def read_plan(out: Path) -> dict[str, RunConfig]:
     """Each planned run under its folder's relative path. A folder without a plan has none."""
     if not (path := out / PLAN).exists():
         return {}
-    plan = read_json(path)
     try:
+        plan = read_json(path)
         if plan["format"] == FORMAT:
             return {folder: RunConfig(**config) for folder, config in plan["runs"].items()}
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise ValueError(
-            f"{path} is not a plan of ratejax's. Move it away; repeating the sweep writes one."
+            f"{path} is damaged, or is not a sweep's plan. Move it away: the runs stay whole."
         ) from error
     raise ValueError(f"{path} has format {plan['format']}, not {FORMAT}. Upgrade ratejax.")
 

@@ -64,4 +64,7 @@ def preset(name: Preset, **changes: Any) -> Sweep:
         raise ValueError(f"There is no preset {name!r}. Choose from: {', '.join(_PRESETS)}.")
     sweep = dataclasses.replace(_PRESETS[name], **changes)
     used = {x for objective in sweep.values("objective") for x in sweep.axes(objective)}
-    return dataclasses.replace(sweep, **dict.fromkeys(set(SETTINGS) - used - set(changes), ()))
+    unused: dict[str, Any] = dict.fromkeys(set(SETTINGS) - used, ())
+    if "kl-dro" not in sweep.values("objective"):
+        unused |= {"fixed_lam": False}
+    return dataclasses.replace(sweep, **unused | changes)

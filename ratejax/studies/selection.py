@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
 from ratejax.analysis.runs import read_description
@@ -29,14 +28,13 @@ def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, 
     return dict(groups)
 
 
-def interval(values: ArrayLike) -> tuple[Any, Any]:
-    """The mean along the first axis and the half-width of its 95% t interval, NaN for one value."""
-    values = np.asarray(values, float)
-    mean, n = values.mean(0), len(values)
+def interval(values: list[float]) -> tuple[float, float]:
+    """The mean, and the half-width of its 95% t interval, which is NaN for one value."""
+    mean, n = sum(values) / len(values), len(values)
     if n == 1:
-        return mean, mean * np.nan
-    with np.errstate(invalid="ignore"):
-        return mean, stdtrit(n - 1, 0.975) * values.std(0, ddof=1) / math.sqrt(n)
+        return mean, math.nan
+    error = math.sqrt(sum((x - mean) ** 2 for x in values) / (n - 1) / n)
+    return mean, float(stdtrit(n - 1, 0.975)) * error
 
 
 class Setting(NamedTuple):
@@ -65,14 +63,13 @@ class Setting(NamedTuple):
         return "diverged" in self.statuses
 
     def values(self, split: str, metric: str) -> list[float]:
-        """A metric of each run that has it."""
-        found = (run.metrics.get(split, {}) for run in self.runs if run.metrics)
-        return [metrics[metric] for metrics in found if metric in metrics]
+        """A metric of each finished run, or of none if one of them lacks it."""
+        found = [run.metrics.get(split, {}) for run in self.runs if run.metrics]
+        return [x[metric] for x in found] if all(metric in x for x in found) else []
 
     def cost(self, split: str, metric: str) -> float:
-        """A metric's mean over seeds, signed so that less is better. It is NaN without results."""
-        values = self.values(split, metric) or [math.nan]
-        return float(np.mean(values)) * (-1 if metric in ("top1", "top5") else 1)
+        """A metric's mean over seeds, signed so that less is better."""
+        return float(np.mean(self.values(split, metric))) * (-1 if metric.startswith("top") else 1)
 
 
 class Method(NamedTuple):
@@ -96,25 +93,39 @@ class Method(NamedTuple):
         return [run for setting in self.settings for run in setting.runs]
 
     @property
+    def shown(self) -> list[Setting]:
+        """The chosen setting; or all of them, if they have results but none could be chosen."""
+        if self.chosen:
+            return [self.chosen]
+        return self.settings if any(x.finished for x in self.settings) else []
+
+    @property
     def complete(self) -> bool:
         """Whether every run has finished or diverged, so that the choice is final."""
         return all(run.status in ("finished", "diverged") for run in self.runs)
 
 
+def on_shared_seeds(settings: list[Setting]) -> list[Setting]:
+    """The settings, each cut to the seeds that all have finished, if there are such seeds.
+
+    On its own seeds, a setting that was run once could win by luck over one that was confirmed.
+    """
+    shared = set.intersection(*({run.config.seed for run in x.finished} for x in settings))
+    return [
+        Setting([run for run in x.runs if run.config.seed in shared] or x.runs) for x in settings
+    ]
+
+
 def _choose(settings: list[Setting], criterion: Criterion) -> Setting | None:
     if len(settings) == 1:
         return settings[0]
-    known = [x for x in settings if math.isfinite(x.cost("validation", criterion))]
-    # On its own seeds, a setting that was run once could win by luck over one that was confirmed.
-    seeds = [{run.config.seed for run in x.finished} for x in known if not x.diverged]
-    shared = set.intersection(*seeds) if seeds else set()
-
-    def rank(setting: Setting) -> tuple[bool, float]:
-        runs = [run for run in setting.finished if run.config.seed in shared] or setting.runs
-        # The seeds that survive flatter a setting that diverges, so such a setting comes last.
-        return setting.diverged, Setting(runs).cost("validation", criterion)
-
-    return min(known, key=rank, default=None)
+    known = [x for x in settings if x.finished]
+    # The seeds that survive flatter a setting that diverges, so such a setting comes last.
+    known = [x for x in known if not x.diverged] or known
+    if not known or not all(x.values("validation", criterion) for x in known):
+        return None
+    costs = [x.cost("validation", criterion) for x in on_shared_seeds(known)]
+    return known[np.argsort(costs, kind="stable")[0]]
 
 
 def _require_comparable(runs: list[Outcome]) -> None:

@@ -7,11 +7,12 @@ from typing import Any, get_args
 
 from ratejax.analysis.temperature import LIMIT
 from ratejax.studies.outcomes import Outcome, Status
-from ratejax.studies.selection import Criterion, Method, Setting, grouped, interval
+from ratejax.studies.selection import Criterion, Method, Setting, grouped, interval, on_shared_seeds
 from ratejax.studies.tables import METRICS, Table, number
 
 _CONTESTED = [metric for metric in METRICS if metric != "temperature"]
 _COLUMNS = [("train", "nll"), *((x, metric) for x in ("validation", "test") for metric in METRICS)]
+_TIE = 1e-6  # what float32 metrics may differ by through rounding
 WIN_COLUMNS = "data", "recipe", "objective", "models", "compared", "provisional", *_CONTESTED
 Record = dict[str, Any]
 
@@ -32,8 +33,10 @@ def _wins(ours: Method, baseline: Method | None, metric: str) -> bool | None:
     if not (baseline and baseline.chosen and baseline.chosen.values("test", metric)):
         return None
     if ours.chosen and ours.chosen.values("test", metric):
-        better = ours.chosen.cost("test", metric) < baseline.chosen.cost("test", metric)
-        return better and not ours.chosen.diverged
+        own, base = (
+            x.cost("test", metric) for x in on_shared_seeds([ours.chosen, baseline.chosen])
+        )
+        return own < base - _TIE * max(abs(base), 1) and not ours.chosen.diverged
     return False if all(run.status == "diverged" for run in ours.runs) else None
 
 
@@ -77,9 +80,9 @@ def wins_table(records: list[Record], criterion: Criterion) -> Table:
         rows.append(labels | wins)
     caption = (
         "The models on which an objective beats the mean loss on the test set, in the mean over "
-        f"seeds, at its setting with the best validation {METRICS[criterion][0]}. A tie, or a "
-        "setting with a diverged seed, is no win. A model is compared once both sides have a "
-        "result, and is provisional while runs are left."
+        f"the seeds that both have, at its setting with the best validation {METRICS[criterion][0]}"
+        ". A tie, or a setting with a diverged seed, is no win. A model is compared once both "
+        "sides have a chosen setting with a result, and is provisional while runs are left."
     )
     return _table("Wins against the mean loss", caption, rows, list(rows[0])[:4])
 
@@ -105,6 +108,8 @@ def _row(method: Method, setting: Setting | None, remark: str, split: str) -> di
     temperatures = setting.values(split, "temperature") if setting else []
     if any(abs(math.log(x)) > 0.999 * math.log(LIMIT) for x in temperatures):
         cells["T"] += " (at its limit)"
+    if setting and setting.values("validation", "nll") and not temperatures:
+        cells["T"] = "logits unreadable"
     return _labels(method, setting, remark) | {"train NLL": _cell(setting, "train", "nll")} | cells
 
 
@@ -112,7 +117,7 @@ def _choice(method: Method) -> str:
     if len(method.settings) == 1:
         return ""
     if not method.chosen:
-        return f"none of {len(method.settings)}"
+        return f"none of {len(method.settings)} chosen"
     others = tally([run for run in method.runs if not run.metrics])
     best = "best" if method.complete else "provisional best"
     return f"{best} of {len(method.settings)}" + f" ({others})" * bool(others)
@@ -122,10 +127,7 @@ def model_table(methods: list[Method]) -> Table:
     """The test metrics of the methods on one data set and model."""
     rows, caption = [], "Test set; mean and 95% interval over the finished seeds."
     for method in methods:
-        if not method.chosen and any(x.finished for x in method.settings):
-            rows += [_row(method, x, "no validation data", "test") for x in method.settings]
-        else:
-            rows.append(_row(method, method.chosen, _choice(method), "test"))
+        rows += [_row(method, x, _choice(method), "test") for x in method.shown or [None]]
     if any(row["T"] for row in rows):
         caption += " T is the temperature fitted on validation data."
     elif any(row["NLL"] for row in rows):
@@ -145,19 +147,15 @@ def settings_table(methods: list[Method]) -> Table:
     return _table(title, caption, rows, list(rows[0])[:5])
 
 
-def _place(method: Method) -> Record:
-    return {"data": method.data, "model": method.model, "recipe": named(method.recipe)}
-
-
 def setting_record(method: Method, setting: Setting) -> Record:
     """A setting's means over seeds, and the half-widths of their intervals."""
-    record = _place(method) | {"objective": method.objective}
-    record |= {"setting": named(setting.config.settings().items())}
+    record = {"data": method.data, "model": method.model, "recipe": named(method.recipe)}
+    record |= {"objective": method.objective, "setting": named(setting.config.settings().items())}
     record |= {"chosen": setting is method.chosen, "provisional": not method.complete}
     record |= {status: setting.statuses[status] for status in get_args(Status)}
     for split, metric in _COLUMNS:
         values = setting.values(split, metric)
-        mean, spread = map(float, interval(values)) if values else (None, None)
+        mean, spread = interval(values) if values else (None, None)
         record[f"{split}_{metric}"] = mean
         record[f"{split}_{metric}_ci95"] = spread if len(values) > 1 else None
     return record

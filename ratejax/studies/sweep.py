@@ -135,7 +135,7 @@ def run_sweep(
     return [x._replace(status="busy") if x.status == "missing" else x for x in outcomes]
 
 
-def dry_run(sweep: Sweep, out: Path | None, job: int, jobs: int) -> tuple[int, float]:
+def estimate_time(sweep: Sweep, out: Path | None, job: int, jobs: int) -> tuple[int, float]:
     """How many runs a job has left, and about how many seconds they take. It writes nothing."""
     timer, count, seconds = Timer(), 0, 0.0
     with TemporaryDirectory() as empty:

@@ -38,8 +38,9 @@ _LATEX = {character: rf"\{character}" for character in "&%$#_{}"} | {
 _PREAMBLE = r"""\documentclass{article}
 \usepackage[T1]{fontenc}
 \usepackage[a3paper,landscape,margin=2cm]{geometry}
-\usepackage{booktabs,longtable}
-\begin{document}"""
+\usepackage{booktabs,graphicx,longtable}
+\begin{document}
+\footnotesize"""
 
 
 class Table(NamedTuple):
@@ -85,11 +86,12 @@ def markdown(tables: Iterable[Table], figures: Iterable[str]) -> str:
         lines = [map(_markdown, heads), rule, *(map(_markdown, row) for row in rows)]
         body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         parts += [f"## {_markdown(title)}", _markdown(caption), body]
-    return "\n\n".join([*parts, *(f"![]({name})" for name in figures)]) + "\n"
+    links = (f"{'' if x.endswith('.pdf') else '!'}[{_markdown(x)}]({x})" for x in figures)
+    return "\n\n".join([*parts, *links]) + "\n"
 
 
-def latex(tables: Iterable[Table]) -> str:
-    """A document of tables."""
+def latex(tables: Iterable[Table], figures: Iterable[str]) -> str:
+    """A document of tables, and of those figures that pdfLaTeX can read."""
     lines = [_PREAMBLE]
     for title, caption, heads, rows, labels in tables:
         head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in (heads, *rows))
@@ -97,6 +99,7 @@ def latex(tables: Iterable[Table]) -> str:
         lines += ["", rf"\section*{{{_latex(title)}}}", _latex(caption)]
         lines += [rf"\begin{{longtable}}[l]{{{columns}}}", r"\toprule", head, r"\midrule\endhead"]
         lines += [*body, r"\bottomrule", r"\end{longtable}"]
+    lines += [rf"\par\includegraphics{{{x}}}" for x in figures if not x.endswith(".svg")]
     return "\n".join([*lines, "", r"\end{document}", ""])
 
 

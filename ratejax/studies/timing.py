@@ -86,6 +86,7 @@ class Timer:
                 speeds[config.model, config.width],
                 -(-config.epochs // config.evaluate_every),
             )
-            total += config.epochs * train * speed.training
+            views = 2 if config.objective == "cross-view" else 1
+            total += config.epochs * train * views * speed.training
             total += (evaluations * held_out + train) * speed.evaluating
         return total

@@ -13,7 +13,9 @@ from ratejax.data.augment import Augmentation
 from ratejax.objectives.regularizer import split
 from ratejax.objectives.transforms import FORGOTTEN
 
-Objective = Literal["mean", "inverse-rate", "kl-dro", "tilted-risk", "label-smoothing", "focal"]
+Objective = Literal[
+    "mean", "inverse-rate", "kl-dro", "tilted-risk", "label-smoothing", "focal", "cross-view"
+]
 Precision = Literal["float32", "bfloat16"]
 
 # The settings that each objective reads, with their defaults.
@@ -24,8 +26,9 @@ OBJECTIVE_SETTINGS: dict[Objective, dict[str, float | None]] = {
     "tilted-risk": {"lam": 0.5},
     "label-smoothing": {"smoothing": 0.1},
     "focal": {"gamma": 3.0},
+    "cross-view": {"lam": 1.0, "strength": 2.0, "blend": 0.3},
 }
-SETTINGS = "lam", "s", "overlap", "decay", "smoothing", "gamma"
+SETTINGS = "lam", "s", "overlap", "decay", "smoothing", "gamma", "strength", "blend"
 
 _RANGES = {
     "epochs": (0, math.inf),
@@ -47,6 +50,8 @@ _RANGES = {
     "decay": (0, 1),
     "smoothing": (0, 1),
     "gamma": (0, math.inf),
+    "strength": (0, math.inf),
+    "blend": (0, 0.5),
 }
 
 
@@ -104,7 +109,7 @@ class RunConfig(Recipe):
     objective: Objective = "mean"
     """What to minimise."""
     lam: float | None = None
-    """λ, for inverse-rate and tilted-risk; 0.5 by default."""
+    """λ: for inverse-rate and tilted-risk, 0.5 by default; for cross-view, 1."""
     s: float | None = None
     """The divergence: for kl-dro, 0.1 by default; for inverse-rate, in place of a fixed λ."""
     overlap: float | None = None
@@ -115,6 +120,10 @@ class RunConfig(Recipe):
     """For label-smoothing; 0.1 by default."""
     gamma: float | None = None
     """For focal; 3 by default."""
+    strength: float | None = None
+    """For cross-view: the factor on the cumulant, 2 by default. 0 is the mean over both views."""
+    blend: float | None = None
+    """For cross-view: the share of another image in the second view; 0.3 by default."""
     seed: int = 0
     """Decides the order of examples, augmentation, and a named model's weights and dropout."""
 
@@ -148,6 +157,8 @@ class RunConfig(Recipe):
                     f"The objective {self.objective} does not use `{name}`. "
                     f"Leave it out, or set `objective` to {users}."
                 )
+        if self.objective == "cross-view":
+            check_range(self.lam, "lam", 0)
         if self.lam is not None and self.s is not None:
             raise ValueError("Set `lam` for a fixed λ or `s` to solve for it, not both.")
         if self.decay is not None and self.objective == "inverse-rate" and self.s is None:

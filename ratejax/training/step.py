@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ratejax.data.augment import Augmentation, augment
 from ratejax.objectives.cross_entropy import log_loss
+from ratejax.objectives.cross_view import cross_view_loss
 from ratejax.objectives.transforms import (
     LossTransform,
     inverse_rate_transform,
@@ -86,9 +87,10 @@ def _spread(mesh: Mesh, x: Array) -> Array:
 
 
 def _objective(
-    name: Objective, settings: dict[str, Array], logits: Array, labels: Array, state: Any
+    name: Objective, settings: dict[str, Array], views: Array, labels: Array, state: Any
 ) -> tuple[Array, Any, dict[str, Array]]:
-    """The objective's value, its new state, and what to log."""
+    """The objective of each view's logits, its new state, and what to log."""
+    logits = views[0]
     losses = log_loss(logits, labels)
     log = {"train_nll": losses.mean(), "train_top1": jnp.mean(logits.argmax(-1) == labels)}
     if transform := loss_transform(name, settings):
@@ -98,6 +100,8 @@ def _objective(
         targets = jax.nn.one_hot(labels, logits.shape[-1])
         targets = optax.smooth_labels(targets, settings["smoothing"])  # pyright: ignore
         losses = optax.softmax_cross_entropy(logits, targets)
+    elif name == "cross-view":
+        losses = cross_view_loss(views, labels, lam=settings["lam"], strength=settings["strength"])
     elif name == "focal":
         # Optax has only the binary form. On the label's log-odds it is -(1 - p)^γ log p.
         own = jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
@@ -106,23 +110,41 @@ def _objective(
     return jnp.mean(losses), state, log
 
 
+def _views(
+    program: Program, numbers: Numbers, examples: Examples, step: Array, indices: Array
+) -> list[Array]:
+    """The batch's augmented images, and for cross-view a second, harder version of them."""
+
+    def view(key: Array) -> Array:
+        images = augment(key, examples.images[indices], program.augmentation)
+        return normalise(images, examples.mean, examples.deviation)
+
+    # Counting down keeps these keys apart from those of the initial weights, which count up.
+    key = jax.random.fold_in(jax.random.key(numbers.seed), ~step)
+    views = [view(key)]
+    if program.objective == "cross-view":
+        # The first view splits its key, which uses the lowest numbers.
+        images, blend = view(jax.random.fold_in(key, 101)), numbers.settings["blend"]
+        views.append((1 - blend) * images + blend * jnp.roll(images, 1, axis=0))
+    return [_spread(program.mesh, images.astype(program.precision)) for images in views]
+
+
 def _step(
     program: Program, numbers: Numbers, examples: Examples, state: TrainState, indices: Array
 ) -> tuple[TrainState, dict[str, Array]]:
     indices = _spread(program.mesh, indices)
-    # Counting down keeps these keys apart from those of the initial weights, which count up.
-    key = jax.random.fold_in(jax.random.key(numbers.seed), ~state.step)
-    images = augment(key, examples.images[indices], program.augmentation)
-    images = normalise(images, examples.mean, examples.deviation).astype(program.precision)
-    images, labels = _spread(program.mesh, images), examples.labels[indices]
+    first, *others = _views(program, numbers, examples, state.step, indices)
+    labels = examples.labels[indices]
 
     def loss(params: dict) -> tuple[Array, Any]:
         model = nnx.merge(program.graph, params, state.buffers, copy=True)
-        logits = model(images).astype(jnp.float32)
-        value, transform, log = _objective(
-            program.objective, numbers.settings, logits, labels, state.transform
-        )
+        logits = model(first)
+        # Batch norm keeps the statistics of the first view alone, which test images resemble.
         buffers = nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.Param)))
+        views = jnp.stack([logits, *map(model, others)]).astype(jnp.float32)
+        value, transform, log = _objective(
+            program.objective, numbers.settings, views, labels, state.transform
+        )
         return value, (buffers, transform, {"objective": value} | log)
 
     grads, (buffers, transform, log) = jax.grad(loss, has_aux=True)(state.params)

@@ -45,5 +45,7 @@ def test_a_ruled_out_class_is_ignored_and_a_bad_loss_shows():
     logits = np.float32(np.c_[LOGITS, np.full(400, -np.inf)])
     assert_allclose(rj.fit_temperature(logits, LABELS), reference(LOGITS), 1e-5)
     assert np.isnan(rj.fit_temperature(logits, np.r_[6, LABELS[1:]]))
+    with pytest.raises(ValueError, match="not empty"):
+        rj.fit_temperature(logits[:0], LABELS[:0])
     logits[3, 2] = np.nan
     assert np.isnan(rj.fit_temperature(logits, LABELS))

@@ -119,6 +119,7 @@ def test_a_preset_from_dry_run_to_report(run, tmp_path):
         ("train --out x --hosts 2", "give --coordinator"),
         ("sweep --out x --job 2 --jobs 2", "counts from 0"),
         ("sweep", "--out DIR"),
+        ("sweep --preset cpu --data digits --out x", "The preset may have set it"),
         ("report missing", "no folder missing"),
         ("demo --seeds 0", "at least 1"),
     ],

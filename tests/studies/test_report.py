@@ -68,7 +68,7 @@ def diverge(folder):
 
 
 def report(folder, **options):
-    shown = write_report(read_sweep(folder), folder / "report", **options)
+    shown = write_report(folder, **options).tables
     return {x.title: [dict(zip(x.heads, row, strict=True)) for row in x.rows] for x in shown}
 
 
@@ -114,7 +114,7 @@ def test_runs_without_results_are_shown_as_such(tmp_path):
     shutil.rmtree(mlp / "mean/seed0")
     (mlp / "mean/seed1/summary.json").unlink()
     diverge(mlp / "focal-gamma1.0/seed0")
-    (mlp / "focal-gamma2.0/seed1/logits.npz").write_bytes(b"PK\x03\x04")
+    (mlp / "focal-gamma2.0/seed1/config.json").unlink()
     for folder in tmp_path.glob("cats/lenet/focal*/*"):
         diverge(folder)
     shown = report(tmp_path)
@@ -142,14 +142,39 @@ def test_more_seeds_for_the_chosen_setting_leave_it_chosen(tmp_path):
     write_sweep(tmp_path, replace(SWEEP, model="mlp", seed=0))
     for path, config in replace(SWEEP, model="mlp", gamma=1, seed=(1, 2)).runs().items():
         write_run(tmp_path / path, config.resolved("cpu"), dict.fromkeys(SPLITS, 0))
-    focal = report(tmp_path)["mlp on cats"][1]
+    shown = report(tmp_path)
+    assert shown[WINS][0]["NLL"] == "1/1"  # on the seed that the mean loss has too
+    focal = shown["mlp on cats"][1]
     assert (focal["setting"], focal["runs"]) == ("gamma 1", "3 finished")
+
+
+def test_rounding_makes_no_win(tmp_path):
+    write_sweep(tmp_path, replace(SWEEP, model="mlp", gamma=1))
+    for name, counts in ("mean", (704, 714, 724)), ("focal-gamma1.0", (705, 714, 723)):
+        for seed, count in enumerate(counts):
+            path = tmp_path / f"cats/mlp/{name}/seed{seed}/summary.json"
+            summary = json.loads(path.read_text())
+            summary["metrics"]["test"]["top1"] = float(np.float32(count / 797))
+            path.write_text(json.dumps(summary))
+    assert report(tmp_path)[WINS][0]["top-1 %"] == "0/1"
+
+
+def test_renamed_folders_and_lost_arrays_cost_only_what_needs_them(tmp_path):
+    write_sweep(tmp_path, replace(SWEEP, model="mlp", gamma=1, without="weight-decay"))
+    before = report(tmp_path, format="svg")["mlp on cats"]
+    (mlp := tmp_path / "cats/mlp").joinpath("mean").rename(mlp / "baseline")
+    (mlp / "baseline/seed0/logits.npz").write_bytes(b"PK\x03\x04")
+    (mlp / "baseline/seed1/losses.npz").unlink()
+    (mlp / "baseline/seed2/metrics.jsonl").unlink()
+    before[0] |= {"T": "logits unreadable", "NLL at T": "", "ECE at T": ""}
+    assert report(tmp_path)["mlp on cats"] == before
+    assert [x.suffix for x in tmp_path.glob("report/ablation*")] == [".png"] * 2
 
 
 def test_without_validation_data_nothing_is_chosen_or_scaled(tmp_path):
     write_sweep(tmp_path, replace(SWEEP, validation=None), ("train", "test"))
     shown = report(tmp_path)
-    assert [x["choice"] for x in shown["mlp on cats"]] == ["", *["no validation data"] * 2]
+    assert [x["choice"] for x in shown["mlp on cats"]] == ["", *["none of 2 chosen"] * 2]
     assert "NLL at T" not in shown["mlp on cats"][0]
     assert shown[WINS] == [{"data": "cats", "objective": "focal", "remark": "2 not compared"}]
 
@@ -172,7 +197,12 @@ def test_unlike_runs_are_never_pooled(tmp_path):
 
 @pytest.mark.parametrize(
     ("plan", "message"),
-    [('{"format": 2}', "Upgrade"), ("[]", "not a plan"), ("{", "damaged"), (None, "holds no runs")],
+    [
+        ('{"format": 2}', "Upgrade"),
+        ("[]", "not a sweep"),
+        ("{", "damaged"),
+        (None, "holds no runs"),
+    ],
 )
 def test_folders_that_cannot_be_read_say_why(plan, message, tmp_path):
     if plan:
@@ -211,4 +241,4 @@ def test_the_ablation_has_a_curve_for_each_variant_and_names_stay_text(tmp_path)
 
 def test_latex_rows_survive_their_first_character():
     table = tables.Table("t", "c", ["a"], [["[x]--y"], ["*\nz"]], 1)
-    assert "{[}x]-{}-y \\\\\n{*} z \\\\" in tables.latex([table])
+    assert "{[}x]-{}-y \\\\\n{*} z \\\\" in tables.latex([table], [])

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import ratejax as rj
 from ratejax.studies import Sweep, preset, read_sweep, run_sweep, timing
-from ratejax.studies.sweep import dry_run
+from ratejax.studies.sweep import estimate_time
 from ratejax.training import loop, step
 from ratejax.training.trainer import Trainer
 
@@ -50,6 +50,7 @@ def test_the_presets_are_the_published_experiments():
 
     tuning = Counter(x.objective for x in preset("cpu").runs().values())
     assert sorted(tuning.values()) == [1, 6, 6, 6, 6]
+    assert len(preset("cpu", objective="inverse-rate", s=0.2).runs()) == 6 + 3
     with pytest.raises(ValueError, match="uses `gamma`"):
         preset("cpu", objective="mean", gamma=2).runs()
 
@@ -65,10 +66,10 @@ def test_a_dry_run_times_each_family_once_and_downloads_nothing(monkeypatch):
     monkeypatch.delattr("ratejax.data.cifar.download")
     sweep = preset("talk", model="small_cnn", epochs=3, evaluate_every=2)
     one_run = 3 * 45_000 + 0.25 * (2 * 15_000 + 45_000)
-    assert dry_run(sweep, None, 0, 1) == (38, 38 * one_run + 4 * 7)
-    assert dry_run(sweep, None, 1, 2) == (19, 19 * one_run + 2 * 7)
+    assert estimate_time(sweep, None, 0, 1) == (38, 38 * one_run + 4 * 7)
+    assert estimate_time(sweep, None, 1, 2) == (19, 19 * one_run + 2 * 7)
     timed.clear()
-    _, both = dry_run(replace(sweep, model=("resnet32", "resnet20")), None, 0, 1)
+    _, both = estimate_time(replace(sweep, model=("resnet32", "resnet20")), None, 0, 1)
     assert timed == ["resnet20"]
     assert 2 < both / (38 * one_run) < 3
 

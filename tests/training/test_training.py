@@ -193,17 +193,46 @@ def test_objectives_against_their_formulas():
         settings = RunConfig(objective=name).settings()
         transform = step.loss_transform(name, settings)
         assert_allclose(
-            objective(name, settings, logits, labels, transform and transform.init())[0],
+            objective(name, settings, logits[None], labels, transform and transform.init())[0],
             value,
             1e-5,
         )
+
+
+def test_cross_view_trains_on_a_blended_second_view_and_keeps_the_first_s_statistics():
+    class Normed(Linear):
+        def __init__(self):
+            super().__init__()
+            self.norm = nnx.BatchNorm(10, momentum=0.0, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.norm(super().__call__(x))
+
+    config = RunConfig(objective="cross-view", batch_size=1000, blend=0.4, strength=3)
+    trainer = Trainer(config, DeviceData(DIGITS), model := Normed())
+    images, labels = DIGITS.splits["train"].take(trainer.batches()[0])
+    first = (images - images.mean()) / images.std()
+    views = [nnx.clone(model)(x) for x in (first, 0.6 * first + 0.4 * np.roll(first, 1, 0))]
+    (log,) = rj.training.loop.run_epoch([trainer], lambda _: None)
+    assert_allclose(log["objective"], rj.cross_view_loss(views, labels, strength=3).mean(), 1e-5)
+    variance = model.dense(first.reshape(-1, 64)).var(0)
+    assert_allclose(trainer.state.buffers["norm"]["var"], variance, 1e-4)
+
+
+def test_a_folder_without_the_newest_settings_is_the_same_run(trained, tmp_path):
+    copy = shutil.copytree(trained[0], tmp_path / "older")
+    description = json.loads((copy / "config.json").read_text())
+    del description["config"]["strength"], description["config"]["blend"]
+    (copy / "config.json").write_text(json.dumps(description))
+    assert quiet(CNN, copy)[1].metrics == rj.read_run(trained[0]).metrics
+    assert rj.studies.read_sweep(copy)[0].status == "finished"
 
 
 @pytest.mark.parametrize("gamma", [0.0, 0.5, 3.0])
 def test_focal_gradient_is_finite_for_confident_examples(gamma):
     def focal(logits):
         return step._objective(
-            "focal", {"gamma": jnp.float32(gamma)}, logits, jnp.zeros(2, int), None
+            "focal", {"gamma": jnp.float32(gamma)}, logits[None], jnp.zeros(2, int), None
         )[0]
 
     assert np.isfinite(jax.jit(jax.grad(focal))(jnp.array([[200.0, 0, 0], [-200, 0, 0]]))).all()

@@ -1,0 +1,97 @@
+"""Temperature scaling, the cross-view loss and reports: python benchmarks/studies.py"""
+
+import dataclasses
+import json
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from measure import in_new_process, peak_gigabytes, print_machine, seconds, side_by_side, table
+from scipy.optimize import minimize_scalar
+from scipy.special import logsumexp
+
+import ratejax as rj
+
+
+def predictions(n, classes):
+    random = np.random.default_rng(0)
+    logits = np.float32(3 * random.normal(size=(n, classes)))
+    return 2 * logits, np.int32((logits + random.gumbel(size=logits.shape)).argmax(1))
+
+
+def scipy_temperature(logits, labels):
+    own = logits[np.arange(len(labels)), labels].mean(dtype=float)
+
+    def loss(log_temperature):
+        factor = float(np.exp(-log_temperature))
+        return logsumexp(factor * logits, 1).mean(dtype=float) - factor * own
+
+    return np.exp(minimize_scalar(loss, bounds=(-np.log(100), np.log(100))).x)
+
+
+def temperatures():
+    row = table("fit_temperature", "logits", "ms", "SciPy, ms", "times faster", "first call, s")
+    for shape in (500, 10), (5000, 100), (20_000, 1000):
+        arrays = predictions(*shape)
+        first = seconds(rj.fit_temperature, *arrays)
+        fits = {"ours": rj.fit_temperature, "peer": scipy_temperature}
+        ours, peer = side_by_side(
+            {k: lambda f=f, x=arrays: f(*x) for k, f in fits.items()}
+        ).values()
+        row("{:,} × {:,}".format(*shape), 1e3 * ours, 1e3 * peer, peer / ours, first)
+
+
+def plain_cross_view(logits, labels):
+    """The same at λ = 1 only, from Optax's losses."""
+    logs = jax.nn.log_softmax(logits)
+    middle = jax.nn.logsumexp(logs, 0, b=0.5)
+    penalty = jnp.sum(jax.lax.stop_gradient(jnp.exp(middle)) * (middle - logs.mean(0)), -1)
+    both = jnp.stack([labels, labels])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, both).mean(0) + 2 * penalty
+
+
+def cross_views():
+    row = table("cross_view_loss, value and gradient", "logits", "ms", "plain, ms", "first call, s")
+    for shape in (256, 10), (256, 100), (1024, 1000):
+        logits, labels = jax.device_put(predictions(*shape))
+        views, calls = jnp.stack([logits, logits[::-1]]), {}
+        for loss in rj.cross_view_loss, plain_cross_view:
+            step = jax.jit(jax.value_and_grad(lambda x, y, loss=loss: loss(x, y).mean()))
+            calls[loss] = lambda step=step, x=views, y=labels: step(x, y)
+        first = seconds(calls[rj.cross_view_loss])
+        row(
+            "2 × {:,} × {:,}".format(*shape),
+            *(1e3 * x for x in side_by_side(calls).values()),
+            first,
+        )
+
+
+def report_on_the_talk():
+    """Every run of the talk's preset, with random logits of the real sizes."""
+    with tempfile.TemporaryDirectory() as name:
+        root, sizes = Path(name), {"validation": 5000, "test": 10_000}
+        for data, classes in ("cifar10", 10), ("cifar100", 100):
+            arrays = {split: predictions(n, classes) for split, n in sizes.items()}
+            for i, kind in enumerate(["logits", "labels"]):
+                np.savez(root / f"{data}-{kind}.npz", **{k: x[i] for k, x in arrays.items()})
+        metrics = {split: dict.fromkeys(rj.Metrics._fields, 0.5) for split in ("train", *sizes)}
+        for path, config in rj.studies.preset("talk").runs().items():
+            (folder := root / path).mkdir(parents=True)
+            described = {"format": 1, "data": {"sha256": ""}, "architecture": ""}
+            described["config"] = dataclasses.asdict(config)
+            (folder / "config.json").write_text(json.dumps(described))
+            (folder / "summary.json").write_text(json.dumps({"metrics": metrics}))
+            (folder / "metrics.jsonl").touch()
+            for kind in "logits", "labels":
+                (folder / f"{kind}.npz").symlink_to(root / f"{config.data}-{kind}.npz")
+        return seconds(lambda: len(rj.studies.write_report(root).outcomes)), peak_gigabytes()
+
+
+if __name__ == "__main__":
+    print_machine("scipy")
+    table("A report on 722 runs", "seconds", "peak GB")(*in_new_process(report_on_the_talk))
+    temperatures()
+    cross_views()
