@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ratejax.core.estimates import cgf
+from ratejax.core.grid import soft_minimum
 from ratejax.core.inputs import (
     Values,
     as_array,
@@ -78,8 +78,9 @@ def _with_cumulant(
     by_label = -jax.nn.log_softmax(logits)
     predicted = lax.stop_gradient(jnp.exp(-by_label).mean(0))
     by_label = jnp.where(predicted[None] > 0, by_label, 0)  # a class that every view rules out
-    penalties = cgf(by_label, lam, axis=0) / jnp.where(lam == 0, 1, lam)
+    # J/λ is the mean less the soft minimum, which for a few views is far cheaper than the solver.
+    soft = soft_minimum(jnp.moveaxis(by_label, 0, -1), 1 / jnp.where(lam == 0, 1, lam))
     # The penalty vanishes at λ = 0, but its slope does not.
-    penalties = jnp.where(lam == 0, lam * by_label.var(0) / 2, penalties)
+    penalties = jnp.where(lam == 0, lam * by_label.var(0) / 2, by_label.mean(0) - soft)
     total = losses.mean(0) + strength * jnp.sum(predicted * penalties, axis=-1)
     return total * nan_unless((lam >= 0) & (strength >= 0), total.dtype)
