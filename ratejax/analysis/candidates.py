@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from ratejax.analysis import loss_files, runs
 from ratejax.analysis.loss_files import Loaded
 
@@ -132,8 +130,9 @@ def _from_run(folder: Path, split: str) -> Candidate:
     if split not in loss_files.array_names(losses):
         raise ValueError(f"The run in {folder} has no {split} set. Train it with `validation`.")
     # Runs on other subsets of one data set still share their held-out examples.
-    with np.load(folder / "labels.npz", allow_pickle=False) as labels:
-        examples = hashlib.sha256(labels[split].tobytes()).hexdigest()
+    examples = hashlib.sha256(
+        runs.read_arrays(folder, "labels", [split])[split].tobytes()
+    ).hexdigest()
     held_out, training = (loss_files.load(losses, name) for name in (split, "train"))
     return Candidate(held_out, training, description["parameters"], examples)
 

@@ -12,7 +12,7 @@ import jax
 
 from ratejax.cli.output import print_table
 from ratejax.studies import Sweep, presets, run_sweep
-from ratejax.studies.sweep import estimate_time
+from ratejax.studies.runner import estimate_time
 from ratejax.studies.tables import METRIC_HEADS, metric_cells
 from ratejax.training import keep_freed_memory
 

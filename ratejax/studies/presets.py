@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, Literal
 
 from ratejax import models
-from ratejax.studies.grid import Sweep
+from ratejax.studies.sweep import Sweep
 from ratejax.training.config import SETTINGS
 
 Preset = Literal["talk", "ablation", "cpu"]

@@ -10,8 +10,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 from ratejax.analysis.runs import read_description
-from ratejax.studies.grid import data_name, model_name, setting_name
 from ratejax.studies.outcomes import Outcome
+from ratejax.studies.sweep import data_name, model_name, setting_name
 from ratejax.training.config import Objective, Recipe, RunConfig
 
 Criterion = Literal["nll", "top1", "top5", "variance", "ece", "scaled_nll", "scaled_ece"]

@@ -1,151 +1,147 @@
-"""Train every run of a grid that is not yet done."""
+"""A grid of runs, and where each of them lives."""
 
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
-from functools import lru_cache
+from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any, Literal
 
-import jax
-from flax import nnx
+from ratejax.training.config import OBJECTIVE_SETTINGS, SETTINGS, Objective, Recipe, RunConfig
 
-from ratejax import data as datasets
-from ratejax.data import Dataset, cifar, variants
-from ratejax.studies.grid import Sweep
-from ratejax.studies.outcomes import Outcome, outcome
-from ratejax.studies.plan import extend_plan
-from ratejax.studies.selection import grouped
-from ratejax.studies.timing import Timer
-from ratejax.training.classifier import named_network
-from ratejax.training.config import RunConfig
-from ratejax.training.devices import DeviceData
-from ratejax.training.folder import FolderInUseError, require_same_run
-from ratejax.training.loop import faster_together, train_together
-from ratejax.training.progress import Progress
-from ratejax.training.trainer import Trainer
-
-_REPLICAS_TRIED = 8
-_Runs = list[tuple[Path, RunConfig]]
+Ablation = Literal["weight-decay", "augmentation"]
+_SWITCHED_OFF: dict[Ablation, tuple[str, Any]] = {
+    "weight-decay": ("weight_decay", 0.0),
+    "augmentation": ("augmentation", "none"),
+}
 
 
-def _part(sweep: Sweep, out: Path, job: int, jobs: int) -> dict[str, _Runs]:
-    """A job's runs on each data set."""
-    if not 0 <= job < jobs:
-        raise ValueError(f"`job` counts from 0 to `jobs` - 1, got {job} of {jobs}.")
-    planned = [(out / path, config) for path, config in sweep.runs().items()]
-    # Neighbours share compiled code, so a job takes a stretch of them.
-    planned = planned[len(planned) * job // jobs : len(planned) * (job + 1) // jobs]
-    return grouped(planned, lambda run: run[1].data)
+@dataclass(frozen=True, kw_only=True)
+class Sweep(Recipe):
+    """A recipe, and the values to try of the other fields of `RunConfig`.
 
+    Each objective is crossed only with the settings that it uses.
 
-def _unfinished(planned: _Runs, dataset: Dataset, sha256: str | None) -> _Runs:
-    """The runs that are left. Whatever would stop one of them later stops the sweep now."""
-    data = {
-        "sha256": sha256,
-        "image_shape": dataset.image_shape,
-        "num_classes": dataset.num_classes,
-    }
-    for folder, config in planned:
-        settings = dataclasses.asdict(config.resolved(jax.default_backend()))
-        require_same_run(folder, {"config": settings, "data": data})
-        config.require_unsaturated(min(config.batch_size, len(dataset.splits["train"].labels)))
-    left = [run for run in planned if outcome(*run).status in ("missing", "busy")]
-    for config in {(config.model, config.width): config for _, config in left}.values():
-        nnx.eval_shape(lambda c=config: named_network(dataclasses.asdict(c), data))
-    return left
-
-
-def _groups(left: _Runs, data: DeviceData, replicas: int | None) -> Iterator[_Runs]:
-    """The runs that train together."""
-
-    def program(run: tuple[Path, RunConfig]) -> tuple:
-        config = run[1]
-        return config.model, config.width, config.augmentation, config.objective, *config.settings()
-
-    for _, group in itertools.groupby(left, program):
-        alike, size = list(group), replicas or 1
-        if replicas is None and data.platform != "cpu" and len(alike) > 1:
-            tried = [Trainer(config, data) for _, config in alike[:_REPLICAS_TRIED]]
-            size = len(tried) if faster_together(tried) else 1
-            del tried
-        yield from (alike[start : start + size] for start in range(0, len(alike), size))
-
-
-def _train_group(group: _Runs, data: DeviceData, progress: Progress) -> None:
-    with ExitStack() as stack:
-        trainers = []
-        for folder, config in group:
-            trainer = stack.enter_context(closing(Trainer(config, data)))
-            try:
-                trainer.open(folder)
-            except FolderInUseError:
-                progress.skip(1)
-            else:
-                progress.say(str(folder))
-                trainers.append(trainer)
-        if trainers:
-            train_together(trainers, progress)
-        for trainer in trainers:
-            if trainer.failure:
-                progress.say(str(trainer.failure))
-            else:
-                trainer.finish()
-
-
-def run_sweep(
-    sweep: Sweep,
-    out: str | Path,
-    *,
-    job: int = 0,
-    jobs: int = 1,
-    replicas: int | None = None,
-    progress: bool = True,
-) -> list[Outcome]:
-    """Train a grid of runs. It resumes unfinished ones, and skips finished and diverged ones.
-
-    Args:
-        sweep: The grid.
-        out: The folder that holds the runs' folders.
-        job: Which part of the grid to train, from 0 to `jobs` - 1.
-        jobs: Into how many parts the grid is split, for the jobs of a cluster's array.
-        replicas: How many runs to train together under vmap. By default 1 on a CPU; on an
-            accelerator up to 8, if a trial epoch shows that to be faster.
-        progress: Whether to show the progress and the time left, on standard error.
-
-    Returns:
-        An `Outcome` for each run of this part.
+    Examples:
+        >>> sweep = Sweep(objective=("mean", "inverse-rate"), lam=(0.1, 1.0), seed=(0, 1))
+        >>> len(sweep.runs())
+        6
     """
-    if replicas is not None and replicas < 1:
-        raise ValueError(f"`replicas` must be at least 1, got {replicas}.")
-    out = Path(out).expanduser()
-    load = lru_cache(1)(lambda source: datasets.load(source, **sweep.data_options()))
-    part = _part(sweep, out, job, jobs)
-    left = {x: _unfinished(runs, load(x), load(x).fingerprint()) for x, runs in part.items()}
-    extend_plan(out, {k: x.resolved(jax.default_backend()) for k, x in sweep.runs().items()})
-    with Progress(sum(map(len, left.values())), shown=progress, epoch_lines=False) as shown:
-        for source in filter(left.get, left):
-            data = DeviceData(load(source))
-            load.cache_clear()
-            for together in _groups(left[source], data, replicas):
-                _train_group(together, data, shown)
-    outcomes = (outcome(*run) for runs in part.values() for run in runs)
-    # This process has trained all that it could lock, so another has just begun on the rest.
-    return [x._replace(status="busy") if x.status == "missing" else x for x in outcomes]
+
+    data: tuple[str, ...] = ("digits",)
+    """Data sets, each as `train` takes it."""
+    model: tuple[str, ...] = ("resnet20",)
+    """Names of models."""
+    width: tuple[float, ...] = ()
+    """Widths of lenet."""
+    objective: tuple[Objective, ...] = ("mean",)
+    """Objectives."""
+    lam: tuple[float, ...] = ()
+    """Values of λ."""
+    s: tuple[float, ...] = ()
+    """Divergences. For inverse-rate they are tried beside the values of λ."""
+    overlap: tuple[float, ...] = ()
+    """Values of ρ."""
+    decay: tuple[float, ...] = ()
+    """Decays, for the runs with an s."""
+    smoothing: tuple[float, ...] = ()
+    """Amounts of label smoothing."""
+    gamma: tuple[float, ...] = ()
+    """Exponents of focal loss."""
+    strength: tuple[float, ...] = ()
+    """Strengths of cross-view."""
+    blend: tuple[float, ...] = ()
+    """Blends of cross-view's second view."""
+    seed: tuple[int, ...] = (0,)
+    """Seeds."""
+    fixed_lam: bool = False
+    """Try only the values of λ for inverse-rate, and leave those of s to kl-dro."""
+    without: tuple[Ablation, ...] = ()
+    """Also train each run without these, in every combination."""
+
+    def values(self, name: str) -> tuple[Any, ...]:
+        """A field's values. One value may stand without its tuple."""
+        values = getattr(self, name)
+        return (values,) if isinstance(values, (str, Path, int, float)) else tuple(values)
+
+    def axes(self, objective: Objective) -> list[str]:
+        """The settings whose values an objective tries."""
+        fixed = objective == "inverse-rate" and self.fixed_lam
+        return ["lam", "overlap"] if fixed else list(OBJECTIVE_SETTINGS.get(objective, ()))
+
+    def _crossed(self, *names: str) -> Iterator[dict[str, Any]]:
+        names = tuple(name for name in names if self.values(name))
+        for values in itertools.product(*map(self.values, names)):
+            yield dict(zip(names, values, strict=True))
+
+    def _settings(self, objective: Objective) -> Iterator[dict[str, Any]]:
+        if not {"lam", "s"} <= set(axes := self.axes(objective)):
+            yield from self._crossed(*axes)
+            return
+        if self.values("lam") or not self.values("s"):
+            yield from self._crossed("lam", "overlap")
+        if self.values("s"):
+            yield from self._crossed("s", "overlap", "decay")
+
+    def runs(self) -> dict[str, RunConfig]:
+        """Each run under its folder's relative path. Runs that share compiled code are adjacent."""
+        recipe = {field.name: getattr(self, field.name) for field in dataclasses.fields(Recipe)}
+        configs = [
+            RunConfig(**recipe, **choice, **width, objective=objective, **settings, **seed)
+            for choice in self._crossed("data", "model")
+            for width in (self._crossed("width") if choice.get("model") == "lenet" else [{}])
+            for objective in self.values("objective")
+            for settings in self._settings(objective)
+            for seed in self._crossed("seed")
+        ]
+        for name in "data", "model", "objective", "seed":
+            if not self.values(name):
+                raise ValueError(f"This sweep has no runs. Give at least one `{name}`.")
+        for name in "width", *SETTINGS:
+            if self.values(name) and all(getattr(config, name) is None for config in configs):
+                raise ValueError(
+                    f"No run of this sweep uses `{name}`. Leave it out, or add the objective or "
+                    "model that takes it."
+                )
+        if unknown := set(self.values("without")) - set(_SWITCHED_OFF):
+            raise ValueError(f"`without` takes {' and '.join(_SWITCHED_OFF)}, got {unknown}.")
+        runs: dict[str, RunConfig] = {}
+        for _, alike in itertools.groupby(configs, lambda x: (x.data, x.model, x.width)):
+            for suffix, config in self._ablated(list(alike)):
+                data, model = data_name(Path(config.data).resolve()), model_name(config) + suffix
+                path = f"{data}/{model}/{setting_name(config)}/seed{config.seed}"
+                if (other := runs.setdefault(path, config)) != config:
+                    raise ValueError(
+                        f"The data {other.data} and {config.data} share a name. Rename one."
+                    )
+        return runs
+
+    def _ablated(self, configs: list[RunConfig]) -> list[tuple[str, RunConfig]]:
+        """Runs of one recipe and their variants, each with the suffix of its model's folder."""
+        variants = [("", config) for config in configs]
+        for part, (field, off) in _SWITCHED_OFF.items():
+            if part not in self.values("without"):
+                continue
+            if getattr(configs[0].resolved("cpu"), field) == off:
+                raise ValueError(
+                    f"The runs on {configs[0].data} have no {part} to go without. Set `{field}`, "
+                    f"or take {part} out of `without`."
+                )
+            change = {field: off}
+            variants += [(f"{x}-no-{part}", dataclasses.replace(y, **change)) for x, y in variants]
+        return variants
 
 
-def estimate_time(sweep: Sweep, out: Path | None, job: int, jobs: int) -> tuple[int, float]:
-    """How many runs a job has left, and about how many seconds they take. It writes nothing."""
-    timer, count, seconds = Timer(), 0, 0.0
-    with TemporaryDirectory() as empty:
-        for source, runs in _part(sweep, Path(out or empty).expanduser(), job, jobs).items():
-            if source in cifar.VERSIONS:
-                dataset = variants.sized(cifar.blank(source), sweep.validation, sweep.subset, 0)
-                left = _unfinished(runs, dataset, None)
-            else:
-                dataset = datasets.load(source, **sweep.data_options())
-                left = _unfinished(runs, dataset, dataset.fingerprint())
-            count += len(left)
-            seconds += timer.seconds([config for _, config in left], dataset)
-    return count, seconds
+def data_name(source: str | Path) -> str:
+    """What folders and tables call a data set."""
+    return Path(source).name.removesuffix(".npz").removesuffix(".tar.gz") or str(source)
+
+
+def model_name(config: RunConfig) -> str:
+    """What folders and tables call a run's model."""
+    return config.model if config.width is None else f"{config.model}-{config.width}"
+
+
+def setting_name(config: RunConfig) -> str:
+    """The name of the folder that holds a setting's seeds."""
+    return config.objective + "".join(f"-{k}{v}" for k, v in sorted(config.settings().items()))

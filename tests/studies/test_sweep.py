@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import ratejax as rj
 from ratejax.studies import Sweep, preset, read_sweep, run_sweep, timing
-from ratejax.studies.sweep import estimate_time
+from ratejax.studies.runner import estimate_time
 from ratejax.training import loop, step
 from ratejax.training.trainer import Trainer
 
