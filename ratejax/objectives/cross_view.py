@@ -6,15 +6,10 @@ import numpy as np
 from jax import Array, lax
 
 from ratejax.core.grid import soft_minimum
-from ratejax.core.inputs import (
-    Values,
-    as_array,
-    as_floats,
-    broadcast_to_losses,
-    check_range,
-    nan_unless,
-)
+from ratejax.core.inputs import Values, as_array, as_floats, check_range, nan_unless
 from ratejax.objectives.cross_entropy import log_loss
+
+_LARGEST_LAM = 1e15  # as good as ∞, whose products would not be finite
 
 
 def cross_view_loss(
@@ -30,12 +25,12 @@ def cross_view_loss(
         mean over views of ℓ(label)  +  strength · Σ over classes y of p(y)·J_y(λ)/λ
 
     J_y is the `cgf` of the views' losses for the label y, and p is the views' mean prediction, a
-    constant in the gradient. Training fits only the true label's losses, so the others still show
-    how much the loss varies. At λ = 1 the sum is the mean over views of KL(p‖the view's
+    constant in the gradient. At λ = 1 the sum is the mean over views of KL(p‖the view's
     prediction), a consistency penalty. It is a loss for each example, so take the mean as usual.
 
     Args:
-        logits: Shape (views, ..., classes), with two or more views of each example.
+        logits: Shape (views, ..., classes), with two or more views of each example. If only
+            some of them rule a class out by a logit of -∞, the loss is infinite.
         labels: Class indices, of shape (...).
         lam: λ, a scalar of at least 0.
         strength: A scalar of at least 0. At 0 the result is the mean loss over the views.
@@ -55,7 +50,7 @@ def cross_view_loss(
     if len(shape) < 2 or shape[0] < 2 or shape[1:-1] != np.shape(labels):
         raise ValueError(
             f"`logits` of shape {shape} do not fit `labels` of shape {np.shape(labels)}. Stack the "
-            "logits of two or more views on a first axis, and give each example's label once."
+            "logits of two or more views on a first axis, and give each example one class index."
         )
     lam, strength = as_array(lam), as_array(strength)
     for name, value in ("lam", lam), ("strength", strength):
@@ -63,7 +58,24 @@ def cross_view_loss(
             raise ValueError(f"`{name}` must be a scalar, got shape {np.shape(value)}. Use vmap.")
         check_range(value, name, 0)
     where = None if where is None else as_array(where)
+    if where is not None and np.shape(where) != np.shape(labels):
+        raise ValueError(
+            f"`where` has shape {np.shape(where)}, but it masks whole examples, not single views. "
+            f"Give it the shape of `labels`, {np.shape(labels)}."
+        )
     return _with_cumulant(log_loss(logits, labels, where=where), logits, lam, strength, where)
+
+
+def _over_views(losses: Array, lam: Array) -> Array:
+    """J/λ along the first axis. For a few views this is far cheaper than the solver."""
+    above = losses - lax.stop_gradient(losses.min(0, keepdims=True))
+    near = lam * above.max(0) < jnp.finfo(losses.dtype).eps ** (1 / 3)
+    # Near λ = 0 the series keeps the slope in λ, which the difference below would lose.
+    centred = jnp.where(near[None], above - above.mean(0, keepdims=True), 0)
+    series = lam * jnp.mean(centred * centred * (1 / 2 - lam * centred / 6), axis=0)
+    far = jnp.where(near, 1, lam)
+    soft = soft_minimum(jnp.moveaxis(far[None] * above, 0, -1), jnp.ones_like(lam))
+    return jnp.where(near, series, above.mean(0) - soft / far)
 
 
 @jax.jit
@@ -73,14 +85,12 @@ def _with_cumulant(
     logits = as_floats(logits, "logits")
     lam, strength = (jnp.asarray(x).astype(logits.dtype) for x in (lam, strength))
     if where is not None:
-        kept = broadcast_to_losses(where, "where", losses.shape, -1).astype(bool)
-        logits = jnp.where(kept[..., None], logits, 0)
+        logits = jnp.where(where.astype(bool)[None, ..., None], logits, 0)
     by_label = -jax.nn.log_softmax(logits)
     predicted = lax.stop_gradient(jnp.exp(-by_label).mean(0))
-    by_label = jnp.where(predicted[None] > 0, by_label, 0)  # a class that every view rules out
-    # J/λ is the mean less the soft minimum, which for a few views is far cheaper than the solver.
-    soft = soft_minimum(jnp.moveaxis(by_label, 0, -1), 1 / jnp.where(lam == 0, 1, lam))
-    # The penalty vanishes at λ = 0, but its slope does not.
-    penalties = jnp.where(lam == 0, lam * by_label.var(0) / 2, by_label.mean(0) - soft)
-    total = losses.mean(0) + strength * jnp.sum(predicted * penalties, axis=-1)
+    ruled_out = jnp.isinf(by_label).any(0)
+    by_label = jnp.where(ruled_out[None] | (predicted[None] == 0), 0, by_label)
+    penalty = jnp.sum(predicted * _over_views(by_label, jnp.minimum(lam, _LARGEST_LAM)), axis=-1)
+    endless = jnp.any(ruled_out & (predicted > 0), axis=-1) & (lam > 0) & (strength > 0)
+    total = jnp.where(endless, jnp.inf, losses.mean(0) + strength * penalty)
     return total * nan_unless((lam >= 0) & (strength >= 0), total.dtype)

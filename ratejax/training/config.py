@@ -123,7 +123,7 @@ class RunConfig(Recipe):
     strength: float | None = None
     """For cross-view: the factor on the cumulant, 2 by default. 0 is the mean over both views."""
     blend: float | None = None
-    """For cross-view: the share of another image in the second view; 0.3 by default."""
+    """For cross-view: the second view's share of another image, up to 0.5; 0.3 by default."""
     seed: int = 0
     """Decides the order of examples, augmentation, and a named model's weights and dropout."""
 
@@ -158,7 +158,7 @@ class RunConfig(Recipe):
                     f"Leave it out, or set `objective` to {users}."
                 )
         if self.objective == "cross-view":
-            check_range(self.lam, "lam", 0)
+            check_range(self.lam, "lam", 0, remedy="Train cross-view apart from negative values.")
         if self.lam is not None and self.s is not None:
             raise ValueError("Set `lam` for a fixed λ or `s` to solve for it, not both.")
         if self.decay is not None and self.objective == "inverse-rate" and self.s is None:

@@ -48,13 +48,27 @@ def test_the_gradient_holds_the_prediction_fixed():
     assert_allclose(np.sum(np.asarray(gradient) * change), (up - down) / 2, 1e-4)
 
 
-def test_lambda_0_is_the_mean_loss_with_the_right_slope():
-    value, slope = jax.value_and_grad(lambda x: rj.cross_view_loss(LOGITS, LABELS, lam=x).sum())(
-        0.0
+def test_the_slope_in_lambda_is_right_down_to_0_and_the_gradient_finite_up_to_infinity():
+    def total(logits, lam):
+        return rj.cross_view_loss(logits, LABELS, lam=lam).sum()
+
+    lams = np.float32([0, 1e-30, 1e-8, 1e-5, 1e-3, 0.1, np.inf])
+    values, (gradients, slopes) = jax.vmap(jax.value_and_grad(total, (0, 1)), (None, 0))(
+        LOGITS, lams
     )
-    assert_allclose(value, plain(LOGITS, 1, 0).sum(), 1e-5)
-    up, down = (plain(LOGITS, lam, 2).sum() for lam in (1e-3, -1e-3))
-    assert_allclose(slope, (up - down) / 2e-3, 1e-4)
+    assert_allclose(values[::6], [plain(LOGITS, 1, 0).sum(), plain(LOGITS, 1e9, 2).sum()], 1e-5)
+    assert np.isfinite(gradients).all()
+    for lam, slope in zip(np.float64(lams[:-1]), slopes, strict=False):
+        up, down = (plain(LOGITS, lam + x, 2).sum() for x in (2e-4, -2e-4))
+        assert_allclose(slope, (up - down) / 4e-4, 1e-4)
+
+
+def test_a_class_that_one_view_rules_out_costs_all_or_nothing():
+    logits = [[0, 0], [0, -np.inf]]
+    assert rj.cross_view_loss(logits, 0) == np.inf
+    assert_allclose(
+        [rj.cross_view_loss(logits, 0, **{x: 0}) for x in ("lam", "strength")], np.log(2) / 2
+    )
 
 
 def test_masks_and_ruled_out_classes_are_ignored_and_a_nan_shows():
@@ -64,6 +78,7 @@ def test_masks_and_ruled_out_classes_are_ignored_and_a_nan_shows():
     losses, pull = jax.vjp(lambda x: rj.cross_view_loss(x, LABELS, where=kept), logits)
     assert_allclose(losses, plain(LOGITS, 1, 2) * kept, 1e-5)
     gradient = np.asarray(pull(np.ones(5, np.float32))[0])
+    assert losses[2] == 0
     assert np.isfinite(gradient).all()
     assert not gradient[:, 2].any()
 
@@ -73,6 +88,7 @@ def test_masks_and_ruled_out_classes_are_ignored_and_a_nan_shows():
     [
         (LOGITS[0], {}, "Stack the logits"),
         (LOGITS[:1], {}, "two or more views"),
+        (LOGITS, {"where": np.ones((3, 5), bool)}, "whole examples"),
         (LOGITS, {"lam": -1}, "at least 0"),
         (LOGITS, {"strength": [1, 2]}, "Use vmap"),
     ],
