@@ -1,4 +1,4 @@
-"""Temperature scaling, the cross-view loss and reports: python benchmarks/studies.py"""
+"""Temperature scaling, the cross-view loss, reports and dry runs: python benchmarks/studies.py"""
 
 import dataclasses
 import json
@@ -14,6 +14,17 @@ from scipy.optimize import minimize_scalar
 from scipy.special import logsumexp
 
 import ratejax as rj
+from ratejax.data import cifar
+from ratejax.studies.timing import Timer
+from ratejax.training import RunConfig, keep_freed_memory
+
+FAMILIES = [
+    ("resnet20", "resnet56"),
+    ("vgg11_bn", "vgg19_bn"),
+    ("mobilenetv2_x0_5", "mobilenetv2_x1_4"),
+    ("shufflenetv2_x0_5", "shufflenetv2_x2_0"),
+    ("repvgg_a0", "repvgg_a2"),
+]
 
 
 def predictions(n, classes):
@@ -90,8 +101,21 @@ def report_on_the_talk():
         return seconds(lambda: len(rj.studies.write_report(root).outcomes)), peak_gigabytes()
 
 
+def dry_run_scaling():
+    """A family's largest model, as a dry run scales it from the smallest and as it is timed."""
+    keep_freed_memory()
+    dataset, ratios = cifar.blank("cifar10"), {}
+    for pair in FAMILIES:
+        (small, large), timer = ([RunConfig(model=name)] for name in pair), Timer()
+        timer.seconds(small, dataset)
+        ratios[pair[1]] = timer.seconds(large, dataset) / Timer().seconds(large, dataset)
+    return ratios
+
+
 if __name__ == "__main__":
     print_machine("scipy")
     table("A report on 722 runs", "seconds", "peak GB")(*in_new_process(report_on_the_talk))
     temperatures()
     cross_views()
+    ratios = in_new_process(dry_run_scaling)
+    table("A dry run's scaled estimate over a timed one", *ratios)(*ratios.values())
