@@ -149,7 +149,7 @@ def settings_table(methods: list[Method]) -> Table:
 
 def setting_record(method: Method, setting: Setting) -> Record:
     """A setting's means over seeds, and the half-widths of their intervals."""
-    record = {"data": method.data, "model": method.model, "recipe": named(method.recipe)}
+    record: Record = {"data": method.data, "model": method.model, "recipe": named(method.recipe)}
     record |= {"objective": method.objective, "setting": named(setting.config.settings().items())}
     record |= {"chosen": setting is method.chosen, "provisional": not method.complete}
     record |= {status: setting.statuses[status] for status in get_args(Status)}
