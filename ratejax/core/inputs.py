@@ -70,6 +70,17 @@ def checked_points(points: Values, given: str) -> Any:
     return points
 
 
+def checked_scalar(
+    value: Values, name: str, low: float, high: float = np.inf, remedy: str = ""
+) -> Any:
+    """A setting that is one number in [low, high], ready to pass into jit."""
+    value = as_array(value)
+    if np.ndim(value):
+        raise ValueError(f"`{name}` must be a scalar, got shape {np.shape(value)}. Use vmap.")
+    check_range(value, name, low, high, remedy)
+    return value
+
+
 def only_one(**choices: Any) -> tuple[Any, Any]:
     """The name and value of the one choice that is not None."""
     given = [(name, value) for name, value in choices.items() if value is not None]

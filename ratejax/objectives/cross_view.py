@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array, lax
 
 from ratejax.core.grid import soft_minimum
-from ratejax.core.inputs import Values, as_array, as_floats, check_range, nan_unless
+from ratejax.core.inputs import Values, as_array, as_floats, checked_scalar, nan_unless
 from ratejax.objectives.cross_entropy import log_loss
 
 _LARGEST_LAM = 1e15  # as good as ∞, whose products would not be finite
@@ -52,11 +52,7 @@ def cross_view_loss(
             f"`logits` of shape {shape} do not fit `labels` of shape {np.shape(labels)}. Stack the "
             "logits of two or more views on a first axis, and give each example one class index."
         )
-    lam, strength = as_array(lam), as_array(strength)
-    for name, value in ("lam", lam), ("strength", strength):
-        if np.ndim(value):
-            raise ValueError(f"`{name}` must be a scalar, got shape {np.shape(value)}. Use vmap.")
-        check_range(value, name, 0)
+    lam, strength = checked_scalar(lam, "lam", 0), checked_scalar(strength, "strength", 0)
     where = None if where is None else as_array(where)
     if where is not None and np.shape(where) != np.shape(labels):
         raise ValueError(

@@ -6,7 +6,6 @@ from types import EllipsisType
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from ratejax.core import tilts
@@ -15,8 +14,8 @@ from ratejax.core.inputs import (
     Values,
     as_array,
     as_floats,
-    check_range,
     checked_points,
+    checked_scalar,
     checked_weights,
     nan_unless,
     only_one,
@@ -55,11 +54,8 @@ def regularized(
 
 def checked_overlap(overlap: Values) -> Values:
     """An `overlap` argument, ready to pass into jit."""
-    overlap = as_array(overlap)
-    if np.ndim(overlap):
-        raise ValueError(f"`overlap` must be a scalar, got shape {np.shape(overlap)}. Use vmap.")
-    check_range(overlap, "overlap", 0, 1, "0 splits the batch in halves; 1 does not split it.")
-    return overlap
+    remedy = "0 splits the batch in halves; 1 does not split it."
+    return checked_scalar(overlap, "overlap", 0, 1, remedy)
 
 
 def checked_method(method: Grid | None, given: Given) -> Grid | None:

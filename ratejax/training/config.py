@@ -28,7 +28,7 @@ OBJECTIVE_SETTINGS: dict[Objective, dict[str, float | None]] = {
     "focal": {"gamma": 3.0},
     "cross-view": {"lam": 1.0, "strength": 2.0, "blend": 0.3},
 }
-SETTINGS = "lam", "s", "overlap", "decay", "smoothing", "gamma", "strength", "blend"
+SETTINGS = tuple({name: None for used in OBJECTIVE_SETTINGS.values() for name in used})
 
 _RANGES = {
     "epochs": (0, math.inf),
