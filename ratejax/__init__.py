@@ -23,7 +23,6 @@ from ratejax.analysis.proxies import (
     norm_bound,
     parameter_norm,
 )
-from ratejax.analysis.runs import Run, read_run
 from ratejax.analysis.smoothness import (
     Comparison,
     Smoothness,
@@ -59,6 +58,7 @@ from ratejax.objectives.transforms import (
     kl_dro_transform,
     tilted_risk_transform,
 )
+from ratejax.runs import Run, read_run
 
 __all__ = [
     "Band",

@@ -3,8 +3,8 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "ratejax"
 # A package may import those of a lower level. Models and data know nothing of each other.
-LEVELS = {"core": 0, "objectives": 1, "analysis": 2, "models": 3, "data": 3, "training": 4}
-LEVELS |= {"plots": 5, "studies": 6, "cli": 7}
+LEVELS = {"core": 0, "objectives": 1, "analysis": 2, "runs": 3, "models": 4, "data": 4}
+LEVELS |= {"training": 5, "plots": 6, "evaluation": 7, "studies": 7, "cli": 8}
 
 
 def imported_packages(path):

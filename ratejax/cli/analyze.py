@@ -10,13 +10,13 @@ import tyro
 from matplotlib.figure import Figure
 
 from ratejax import plots
-from ratejax.analysis.candidates import Candidate, read_candidates
-from ratejax.analysis.findings import BoundSettings, findings
-from ratejax.analysis.runs import make_folder
 from ratejax.cli.output import print_table
 from ratejax.cli.verdict import Findings, verdict
+from ratejax.evaluation.candidates import Candidate, read_candidates
+from ratejax.evaluation.findings import BoundSettings, findings
 from ratejax.plots.curves import draw_inverse_rate
 from ratejax.plots.style import FigureFormat
+from ratejax.runs import make_folder
 
 _FIGURES = "cgf", "rate", "inverse_rate"
 _HEADS = (

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 
 from ratejax import data as datasets
 from ratejax import plots
-from ratejax.analysis.runs import Run, make_folder
 from ratejax.cli.output import print_table
 from ratejax.plots.style import FigureFormat
+from ratejax.runs import Run, make_folder
 from ratejax.studies.tables import METRIC_HEADS, number
 from ratejax.training import RunConfig, keep_freed_memory
 from ratejax.training.devices import DeviceData

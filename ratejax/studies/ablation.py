@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ratejax.analysis import runs
+from ratejax import runs
 from ratejax.analysis.smoothness import DIVERGENCES
 from ratejax.core.estimates import inverse_rate
 from ratejax.plots.style import as_text, finish

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ratejax.analysis import runs
+from ratejax import runs
 from ratejax.analysis.metrics import Metrics, metrics
 from ratejax.analysis.temperature import fit_temperature
 from ratejax.studies.plan import read_plan

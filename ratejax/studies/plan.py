@@ -6,7 +6,7 @@ from pathlib import Path
 
 import filelock
 
-from ratejax.analysis.runs import make_folder, read_json
+from ratejax.runs import make_folder, read_json
 from ratejax.training.config import RunConfig
 from ratejax.training.folder import replacing
 

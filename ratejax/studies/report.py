@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from ratejax.analysis.runs import make_folder
 from ratejax.plots.style import FigureFormat
+from ratejax.runs import make_folder
 from ratejax.studies import summaries, tables
 from ratejax.studies.ablation import ablation_figures
 from ratejax.studies.outcomes import Outcome, read_sweep

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_args
 import numpy as np
 from scipy.special import stdtrit
 
-from ratejax.analysis.runs import read_description
+from ratejax.runs import read_description
 from ratejax.studies.outcomes import Outcome
 from ratejax.studies.sweep import data_name, model_name, setting_name
 from ratejax.training.config import Objective, Recipe, RunConfig

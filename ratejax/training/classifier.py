@@ -10,8 +10,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from ratejax import models
-from ratejax.analysis import runs
+from ratejax import models, runs
 from ratejax.training import checkpoints
 from ratejax.training.checkpoints import Arrays
 from ratejax.training.folder import CHECKPOINTS

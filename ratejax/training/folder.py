@@ -11,7 +11,7 @@ from typing import IO, Any
 import filelock
 import numpy as np
 
-from ratejax.analysis import runs
+from ratejax import runs
 from ratejax.training import checkpoints
 from ratejax.training.checkpoints import Arrays
 

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 from ratejax import data as datasets
-from ratejax.analysis.runs import Run
+from ratejax.runs import Run
 from ratejax.training.checkpoints import Arrays
 from ratejax.training.classifier import Classifier
 from ratejax.training.config import RunConfig

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ratejax.analysis import runs
+from ratejax import runs
 from ratejax.analysis.metrics import metrics
 from ratejax.objectives.cross_entropy import log_loss
 from ratejax.training import classifier

@@ -17,7 +17,7 @@ LOSSES = np.round(64 * np.random.default_rng(0).exponential(size=(2, 797))) / 64
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ratejax.analysis.findings.RESAMPLES", 100)
+    monkeypatch.setattr("ratejax.evaluation.findings.RESAMPLES", 100)
 
     def run(command):
         main(command.split())

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ratejax as rj
 from ratejax.analysis import bands, loss_files
-from ratejax.analysis.candidates import read_candidates
+from ratejax.evaluation.candidates import read_candidates
 
 LOSSES = np.arange(60) % 7
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ratejax.analysis import bands, smoothness
 from ratejax.analysis.bounds import PacChernoff, complexity, pac_chernoff
-from ratejax.analysis.candidates import Candidate
+from ratejax.evaluation.candidates import Candidate
 
 LEVEL, RESAMPLES = 0.95, 1000
 _OPPOSITE = {"smoother": "rougher", "rougher": "smoother", "cannot tell": "cannot tell"}

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ratejax.analysis import loss_files, runs
-from ratejax.analysis.loss_files import Loaded
+from ratejax import runs
+from ratejax.evaluation import loss_files
+from ratejax.evaluation.loss_files import Loaded
 
 _SPLITS = {"train": "train", "training": "train", "test": "test"}
 _SPLITS |= dict.fromkeys(["val", "valid", "validation"], "validation")

@@ -1,0 +1,1 @@
+"""Loss files in, findings out: what `ratejax analyze` does."""
