@@ -1,5 +1,6 @@
 """`ratejax demo`."""
 
+import io
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from ratejax import data as datasets
 from ratejax import plots
 from ratejax.cli.output import print_table
 from ratejax.plots.style import FigureFormat
-from ratejax.runs import Run, make_folder
+from ratejax.runs import Run
+from ratejax.runs.outputs import Outputs
 from ratejax.studies.tables import METRIC_HEADS, number
 from ratejax.training import RunConfig, keep_freed_memory
 from ratejax.training.devices import DeviceData
@@ -75,7 +77,7 @@ def main(
     base = RunConfig(data=data, model="small_cnn", subset=subset, epochs=epochs)
     base = replace(base, batch_size=batch_size, evaluate_every=max(epochs, 1))
     on_devices = DeviceData(datasets.load(data, **base.data_options()))
-    make_folder(out)
+    outputs = Outputs(out, "demo", [file := f"rates.{format}"])
     results: dict[str, list[Run]] = {name: [] for name in _OBJECTIVES}
     with Progress(len(_OBJECTIVES) * seeds, epoch_lines=False) as progress:
         for seed in range(seeds):
@@ -89,5 +91,6 @@ def main(
     print("Trained on {:,} images and tested on {:,}.".format(*sizes), end=" ")
     print(f"Mean ± standard deviation of {seeds} seeds." if seeds > 1 else "One seed.")
     print_table(["", *METRIC_HEADS], ([name, *_cells(runs)] for name, runs in results.items()))
-    _figure(results).savefig(path := out / f"rates.{format}")
-    print(f"The held-out rate and inverse-rate curves are in {path}")
+    _figure(results).savefig(figure := io.BytesIO(), format=format)
+    outputs.write({file: figure.getvalue()})
+    print(f"The held-out rate and inverse-rate curves are in {out / file}")

@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ratejax.runs.files import make_folder as make_folder
+from ratejax.runs.files import read_json as read_json
+
 FORMAT = 1
 CONFIG, HISTORY, SUMMARY = "config.json", "metrics.jsonl", "summary.json"
 DIVERGED = "diverged.txt"
@@ -39,23 +42,6 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({self.config['model']}, {len(self.history)} epochs, {self.metrics['test']})"
-
-
-def make_folder(path: Path) -> None:
-    """Create an output folder, unless it is there."""
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        cause = "a file has that name" if path.is_file() else error.strerror
-        raise OSError(f"Cannot make the folder {path}: {cause}. Choose another `out`.") from error
-
-
-def read_json(path: Path) -> Any:
-    """The content of a stored JSON file."""
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged ({error}). Restore it from a copy.") from error
 
 
 def read_description(folder: Path) -> dict[str, Any]:

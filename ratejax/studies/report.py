@@ -1,11 +1,12 @@
 """A sweep's report, as files."""
 
+import io
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from ratejax.plots.style import FigureFormat
-from ratejax.runs import make_folder
+from ratejax.runs.outputs import Outputs
 from ratejax.studies import summaries, tables
 from ratejax.studies.ablation import ablation_figures
 from ratejax.studies.outcomes import Outcome, read_sweep
@@ -28,17 +29,14 @@ class Report(NamedTuple):
     tables: list[Table]
 
 
-def _write_figures(pairs: list[list[Method]], out: Path, format: FigureFormat) -> list[str]:
-    for path in out.iterdir():
-        if re.fullmatch(r"ablation\d+-.*-(inverse_rate|nll)\.(png|pdf|svg)", path.name):
-            path.unlink()
-    names = []
+def _figures(pairs: list[list[Method]], format: FigureFormat) -> dict[str, bytes]:
+    files = {}
     for i, pair in enumerate(pairs, 1):
         stem = re.sub(r"[^\w-]+", "_", f"{pair[0].data}-{pair[0].model}", flags=re.ASCII)[:100]
         for kind, figure in ablation_figures(pair).items():
-            names.append(f"ablation{i}-{stem}-{kind}.{format}")
-            figure.savefig(out / names[-1])
-    return names
+            figure.savefig(content := io.BytesIO(), format=format)
+            files[f"ablation{i}-{stem}-{kind}.{format}"] = content.getvalue()
+    return files
 
 
 def write_report(
@@ -52,7 +50,8 @@ def write_report(
 
     Args:
         folder: The sweep's folder, as in `read_sweep`.
-        out: The folder to write in, by default `report` in the sweep's. It replaces any report.
+        out: The folder to write in, by default `report` in the sweep's. An earlier report there
+            is replaced; a file that you wrote or edited never is.
         select: The validation metric that chooses each objective's setting.
         format: The figures' file type.
 
@@ -60,7 +59,9 @@ def write_report(
         A `Report`.
     """
     outcomes = read_sweep(folder)
-    out, found = Path(out or Path(folder, "report")).expanduser(), methods(outcomes, select)
+    found = methods(outcomes, select)
+    names = "report.md", "report.tex", "wins.csv", "settings.csv", "runs.csv"
+    outputs = Outputs(out or Path(folder, "report"), "report", names)
     pairs = list(grouped(found, lambda x: (x.data, x.model)).values())
     wins = summaries.win_records(found)
     main = [summaries.wins_table(wins, select)] if wins else []
@@ -68,13 +69,15 @@ def write_report(
     searched = (pair for pair in pairs if any(len(x.settings) > 1 for x in pair))
     every = [*main, *map(summaries.settings_table, searched)]
 
-    make_folder(out)
-    figures = _write_figures(pairs, out, format)
-    (out / "report.md").write_text(tables.markdown(every, figures), encoding="utf-8")
-    (out / "report.tex").write_text(tables.latex(every, figures), encoding="utf-8")
+    figures = _figures(pairs, format)
     settings = [(method, setting) for method in found for setting in method.settings]
     runs = [(method, run) for method, setting in settings for run in setting.runs]
-    tables.write_csv(out / "wins.csv", wins, summaries.WIN_COLUMNS)
-    tables.write_csv(out / "settings.csv", [summaries.setting_record(*x) for x in settings])
-    tables.write_csv(out / "runs.csv", [summaries.run_record(*x) for x in runs])
-    return Report(out, outcomes, main)
+    texts = (
+        tables.markdown(every, figures),
+        tables.latex(every, figures),
+        tables.as_csv(wins, summaries.WIN_COLUMNS),
+        tables.as_csv([summaries.setting_record(*x) for x in settings]),
+        tables.as_csv([summaries.run_record(*x) for x in runs]),
+    )
+    outputs.write(figures | dict(zip(names, map(str.encode, texts), strict=True)), prune=True)
+    return Report(outputs.folder, outcomes, main)

@@ -1,10 +1,10 @@
 """Tables as Markdown, LaTeX and CSV. Their text stays text in each."""
 
 import csv
+import io
 import math
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ratejax.analysis.metrics import Metrics
@@ -103,14 +103,14 @@ def latex(tables: Iterable[Table], figures: Iterable[str]) -> str:
     return "\n".join([*lines, "", r"\end{document}", ""])
 
 
-def write_csv(path: Path, records: Sequence[dict[str, Any]], columns: Sequence[str] = ()) -> None:
-    """Write records with the same keys. Text that a spreadsheet would compute gets a leading '."""
+def as_csv(records: Sequence[dict[str, Any]], columns: Sequence[str] = ()) -> str:
+    """Records with the same keys. Text that a spreadsheet would compute gets a leading '."""
 
     def cell(value: Any) -> Any:
         formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{value}" if formula else value
 
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, columns or list(records[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows({key: cell(x) for key, x in record.items()} for record in records)
+    writer = csv.DictWriter(text := io.StringIO(), columns or list(records[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({key: cell(x) for key, x in record.items()} for record in records)
+    return text.getvalue()

@@ -242,3 +242,15 @@ def test_the_ablation_has_a_curve_for_each_variant_and_names_stay_text(tmp_path)
 def test_latex_rows_survive_their_first_character():
     table = tables.Table("t", "c", ["a"], [["[x]--y"], ["*\nz"]], 1)
     assert "{[}x]-{}-y \\\\\n{*} z \\\\" in tables.latex([table], [])
+
+
+def test_a_report_leaves_the_user_s_files(tmp_path):
+    write_sweep(tmp_path, replace(SWEEP, model="mlp", gamma=1, seed=0))
+    (out := tmp_path / "paper").mkdir()
+    (figure := out / "ablation1-mine-nll.pdf").write_text("mine")
+    for _ in range(2):
+        write_report(tmp_path, out)
+    (out / "report.tex").write_text("edited")
+    with pytest.raises(FileExistsError, match=r"replace report\.tex in"):
+        write_report(tmp_path, out)
+    assert (figure.read_text(), (out / "report.tex").read_text()) == ("mine", "edited")
