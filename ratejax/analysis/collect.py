@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ratejax.core.inputs import as_array, as_floats
+from ratejax.core.inputs import as_array, as_floats, both, checked_mask, unmasked
 from ratejax.core.sketches import Sketch, merge, sketch
 from ratejax.objectives.cross_entropy import log_loss
 
@@ -15,52 +15,92 @@ Apply = Callable[[Any], Any]
 Loss = Callable[[Any, Any], Any]
 
 
-def _batch_losses(apply: Apply, batches: Iterable[Any], loss: Loss) -> Iterator[Array]:
-    losses = None
-    for batch in batches:
-        if not isinstance(batch, (tuple, list)) or len(batch) != 2:
-            raise TypeError(
-                f"Each batch must be a pair (inputs, targets), got {type(batch).__name__}. "
-                "For one batch pass [(inputs, targets)]."
-            )
-        inputs, targets = batch
-        losses = as_floats(as_array(loss(apply(inputs), targets)), "losses")
-        if losses.shape not in ((len(targets),), (len(targets), 1)):
+def _scored(apply: Apply, loss: Loss, inputs: Any, targets: Any, mask: Any = None) -> np.ndarray:
+    """One batch's losses: flat, or masked and of shape (sequences, tokens)."""
+    mask, outputs, count = checked_mask(mask, "mask"), apply(inputs), len(targets)
+    # Padding's labels may be out of range.
+    options: Any = {"where": mask} if loss is log_loss and mask is not None else {}
+    losses, valid = unmasked(loss(outputs, targets, **options))
+    losses = np.asarray(losses, np.promote_types(np.asarray(losses).dtype, np.float32))
+    if losses.shape[:1] != (count,) or (mask is None and losses.size != count):
+        raise ValueError(
+            f"`loss` gave shape {losses.shape} for {count} examples. It must give one loss for "
+            'each, with no mean over the batch: in PyTorch and Keras, set reduction="none". '
+            "For tokens or pixels, let each batch be (inputs, targets, mask)."
+        )
+    if not count:
+        return np.ravel(losses)
+    if mask is not None:
+        if np.squeeze(mask).shape != np.squeeze(losses).shape:
             raise ValueError(
-                f"`loss` gave shape {losses.shape} for {len(targets)} examples. It must give one "
-                "loss for each, with no mean over the batch."
+                f"`mask` has shape {np.shape(mask)}, but `loss` gave shape {np.shape(losses)}. "
+                "Give it one entry for each loss; where targets are shifted, shift it with them."
             )
-        if len(losses):
-            yield losses.ravel()
-    if losses is None:
+        valid = both(valid, np.reshape(np.asarray(mask), np.shape(losses)))
+    shape = (count, -1) if mask is not None and np.ndim(mask) > 1 else (count,)
+    losses = np.reshape(losses, shape)
+    return losses if valid is None else np.ma.array(losses, mask=~valid.reshape(shape))
+
+
+def _batch_losses(apply: Apply, batches: Iterable[Any], loss: Loss) -> Iterator[np.ndarray]:
+    form = None
+    for batch in batches:
+        if not isinstance(batch, (tuple, list)) or len(batch) not in ((form,) if form else (2, 3)):
+            raise TypeError(
+                "Each batch must be a pair (inputs, targets), or each a triple (inputs, targets, "
+                f"mask); got {type(batch).__name__}. For one batch pass [(inputs, targets)]."
+            )
+        form = len(batch)
+        if (losses := _scored(apply, loss, *batch)).size:
+            yield losses
+    if form is None:
         raise ValueError("`batches` is empty. If it is a generator, it may have been used up.")
 
 
 def collect_losses(apply: Apply, batches: Iterable[Any], loss: Loss = log_loss) -> np.ndarray:
-    """A model's loss on every example, in order.
+    """A model's loss on every example or token, in order.
 
     Args:
-        apply: Maps a batch of inputs to outputs, in any framework whose arrays NumPy can read.
-            Put the model in evaluation mode; in PyTorch, return `logits.detach().float().cpu()`.
-        batches: Pairs `(inputs, targets)`, of any sizes.
-        loss: Maps outputs and targets to one loss for each example.
+        apply: Maps a batch of inputs to outputs, in JAX, PyTorch, or any framework whose arrays
+            NumPy can read. Put the model in evaluation mode.
+        batches: Pairs `(inputs, targets)`, of any sizes. For padded tokens, triples
+            `(inputs, targets, mask)`, with a mask of shape (sequences, tokens) that is true where
+            a target counts. Each batch may be padded to its own length.
+        loss: Maps outputs and targets to one loss for each example, or for each entry of the mask.
 
     Returns:
-        The losses, of shape (n,).
+        The losses, of shape (n,). From tokens, a NumPy masked array of shape (sequences, tokens),
+        whose rows `compare` takes as groups. Estimates take it with `axis=None` or `per=`.
 
     Examples:
         >>> batches = [(jnp.ones((4, 3)), jnp.zeros(4, int)), (jnp.ones((1, 3)), jnp.ones(1, int))]
         >>> rj.collect_losses(lambda x: 2 * x, batches).shape
         (5,)
+        >>> targets = jnp.array([[0, 1, 2], [1, -100, -100]])
+        >>> losses = rj.collect_losses(jnp.sin, [(jnp.ones((2, 3, 4)), targets, targets != -100)])
+        >>> print(losses.shape, losses.count(axis=1))
+        (2, 3) [3 1]
     """
-    return np.concatenate([np.asarray(x) for x in _batch_losses(apply, batches, loss)])
+    parts = list(_batch_losses(apply, batches, loss))
+    if not any(isinstance(part, np.ma.MaskedArray) for part in parts):
+        return np.concatenate(parts)
+    shape = sum(map(len, parts)), *max(part.shape[1:] for part in parts)
+    joined, start = np.ma.array(np.full(shape, np.nan, parts[0].dtype), mask=True), 0
+    for part in parts:
+        joined[start : start + len(part)][tuple(map(slice, part.shape))] = part
+        start += len(part)
+    # Whatever drops the mask, as np.asarray does, must not find losses under it.
+    return np.ma.array(joined.filled(np.nan), mask=joined.mask, fill_value=np.nan)
 
 
 def collect_sketch(apply: Apply, batches: Iterable[Any], loss: Loss = log_loss) -> Sketch:
-    """The same as `collect_losses`, into a `Sketch`, in constant memory."""
+    """The same as `collect_losses`, into one `Sketch` of all the losses, in fixed memory."""
     total = Sketch.empty()
     for losses in _batch_losses(apply, batches, loss):
-        total = merge(total, sketch(losses))
+        # A few lengths serve all batches, as each length is compiled for.
+        padded = np.ma.array(np.zeros(1 << (losses.size - 1).bit_length(), losses.dtype), mask=True)
+        padded[: losses.size] = losses.ravel()
+        total = merge(total, sketch(padded))
     return total
 
 

@@ -1,15 +1,24 @@
 """Accuracy, likelihood and calibration of a classifier."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ratejax.core.inputs import Values, as_array, as_floats, nan_unless
-from ratejax.objectives.cross_entropy import log_loss
+from ratejax.core.inputs import (
+    Values,
+    as_floats,
+    both,
+    check_range,
+    checked_mask,
+    nan_unless,
+    unmasked,
+)
+from ratejax.objectives.cross_entropy import losses_of
+from ratejax.objectives.predictions import Predictions, checked_predictions
 
 
 class Metrics(NamedTuple):
@@ -34,21 +43,31 @@ def calibration_error(confidences: Values, correct: Values, bins: int = 10) -> A
     """The expected calibration error: the mean gap between confidence and accuracy over bins.
 
     Args:
-        confidences: The predicted classes' probabilities, of shape (n,).
-        correct: Whether each prediction is right, of shape (n,).
+        confidences: The predicted classes' probabilities, of shape (n,) or (n, 1).
+        correct: Whether each prediction is right, as booleans or as 1 and 0; not its label.
         bins: The number of equal bins. Each holds its upper edge.
 
     Examples:
         >>> print(f"{rj.calibration_error([0.95, 1.0], [True, False]):.3f}")
         0.475
     """
-    confidences, correct = as_array(confidences), as_array(correct)
-    if np.ndim(confidences) != 1 or np.shape(confidences) != np.shape(correct) or bins < 1:
+    (confidences, given), (correct, known) = unmasked(confidences), unmasked(correct)
+    shapes = np.shape(confidences), np.shape(correct)
+    n = np.size(confidences)
+    if not n or any(shape not in ((n,), (n, 1)) for shape in shapes) or bins < 1:
         raise ValueError(
             "Pass one confidence and one outcome per example, and at least one bin; got shapes "
-            f"{np.shape(confidences)} and {np.shape(correct)}, and {bins} bins."
+            f"{shapes[0]} and {shapes[1]}, and {bins} bins. From probabilities p of all the "
+            "classes, pass p.max(1) and p.argmax(1) == labels."
         )
-    return _calibration_error(confidences, correct, bins)
+    kept = both(*jax.tree.map(np.ravel, (given, known)))
+    confidences, correct = (
+        x.ravel() if kept is None else x.ravel()[kept] for x in (confidences, correct)
+    )
+    remedy = "Pass probabilities, not logits or percentages."
+    check_range(confidences, "confidences", 0, 1, remedy)
+    remedy = "Pass the confidences first, then `predictions == labels`."
+    return _calibration_error(confidences, checked_mask(correct, "correct", remedy), bins)
 
 
 def calibration_bins(confidences: Array, correct: Array, bins: int) -> Array:
@@ -63,7 +82,11 @@ def calibration_bins(confidences: Array, correct: Array, bins: int) -> Array:
 def _calibration_error(confidences: Array, correct: Array, bins: int) -> Array:
     confidences = as_floats(confidences, "confidences")
     _, expected, right = calibration_bins(confidences, correct, bins)
-    valid = jnp.all((confidences >= 0) & (confidences <= 1))
+    valid = jnp.all(
+        (confidences >= 0)
+        & (confidences <= 1)
+        & (correct.astype(bool).astype(correct.dtype) == correct)
+    )
     return jnp.sum(jnp.abs(expected - right)) / len(correct) * nan_unless(valid, right.dtype)
 
 
@@ -71,30 +94,38 @@ def metrics(logits: Values, labels: Values) -> Metrics:
     """Top-1, top-5, NLL, loss variance and calibration error.
 
     Args:
-        logits: Shape (n, classes).
-        labels: Class indices, of shape (n,).
+        logits: Shape (n, classes), or (n, 1) for one binary logit.
+        labels: As in `log_loss`. The class of a soft label is its likeliest.
 
     Examples:
         >>> print(rj.metrics(jnp.array([[2.0, 0.0], [1.0, 0.0]]), jnp.array([0, 1])).top1)
         0.5
     """
-    return _metrics(*checked_predictions(logits, labels))
+    return _metrics(one_model(logits, labels))
 
 
-def checked_predictions(logits: Values, labels: Values) -> tuple[Any, Any, Array]:
-    """One model's logits and labels, ready to pass into jit, and their losses."""
-    logits, labels = as_array(logits), as_array(labels, keep_integers=True)
-    if np.ndim(logits) != 2 or np.ndim(labels) != 1 or not np.size(logits):
+def one_model(logits: Values, labels: Values) -> Predictions:
+    """One model's checked predictions, less those that a NumPy masked array hides."""
+    predictions = checked_predictions(logits, labels)
+    logits, labels, kept = predictions
+    shapes = np.shape(logits), np.shape(labels)
+    if len(shapes[0]) != 2 or not np.size(logits) or shapes[0][0] != shapes[1][0]:
         raise ValueError(
-            f"Pass logits (n, classes) and labels (n,), not empty; got {np.shape(logits)} and "
-            f"{np.shape(labels)}. Use vmap for several models."
+            f"Pass logits (n, classes) and a label for each, not empty; got {shapes[0]} and "
+            f"{shapes[1]}. Use vmap for several models, and logits[mask] for padded tokens."
         )
-    return logits, labels, log_loss(logits, labels)
+    return (
+        predictions
+        if kept is None
+        else Predictions(predictions.logits[kept], predictions.labels[kept], None)
+    )
 
 
 @jax.jit
-def _metrics(logits: Array, labels: Array, losses: Array) -> Metrics:
-    logits, labels = as_floats(logits, "logits"), labels[:, None]
+def _metrics(predictions: Predictions) -> Metrics:
+    logits, losses = as_floats(predictions.logits, "logits"), losses_of(predictions)
+    labels = predictions.labels.argmax(-1) if predictions.soft else predictions.labels
+    labels = labels.astype(int)[:, None]
     own = jnp.take_along_axis(logits, labels, axis=1)
     earlier = jnp.arange(logits.shape[1])[None] < labels
     rank = jnp.sum((logits > own) | ((logits == own) & earlier), axis=1)

@@ -12,7 +12,7 @@ from jax import Array
 
 from ratejax.analysis.bounds import Losses, checked_number
 from ratejax.core.estimates import inverse_rate
-from ratejax.core.inputs import Values, as_floats
+from ratejax.core.inputs import Values, as_array, as_floats
 
 
 def _root(square: Array) -> Array:
@@ -49,9 +49,9 @@ def distance_from_init(params: Any, initial: Any) -> Array:
 
 
 def _squared_gradients(loss_fn: Callable[[Array], Array], inputs: Values) -> Array:
-    inputs = as_floats(inputs, "inputs")  # pyright: ignore
+    inputs = as_floats(as_array(inputs), "inputs")
     losses, pull_back = jax.vjp(loss_fn, inputs)
-    if losses.shape != inputs.shape[:1]:
+    if losses.shape not in (inputs.shape[:1], (len(inputs), 1)):
         raise ValueError(f"`loss_fn` must give a loss for each of the inputs, got {losses.shape}.")
     return jnp.square(pull_back(jnp.ones_like(losses))[0]).reshape(len(losses), -1).sum(1)
 

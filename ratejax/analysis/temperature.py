@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ratejax.analysis.metrics import checked_predictions
+from ratejax.analysis.metrics import one_model
 from ratejax.core.inputs import Values, as_floats, nan_unless
+from ratejax.objectives.cross_entropy import losses_of
+from ratejax.objectives.predictions import Predictions
 
 LIMIT = 100.0  # on the temperature and on its inverse
 
@@ -20,8 +22,9 @@ def fit_temperature(logits: Values, labels: Values) -> Array:
     falls without end as T does, and the result is 0.01: take more examples.
 
     Args:
-        logits: Shape (n, classes).
-        labels: Class indices, of shape (n,).
+        logits: Shape (n, classes), or (n, 1) for one binary logit. From probabilities, pass their
+            logarithm.
+        labels: As in `log_loss`.
 
     Returns:
         A scalar, which is NaN if a loss is not finite.
@@ -34,14 +37,18 @@ def fit_temperature(logits: Values, labels: Values) -> Array:
     References:
         Guo, Pleiss, Sun and Weinberger, "On Calibration of Modern Neural Networks", ICML, 2017.
     """
-    return _fit(*checked_predictions(logits, labels))
+    return _fit(one_model(logits, labels))
 
 
 @jax.jit
-def _fit(logits: Array, labels: Array, losses: Array) -> Array:
-    logits = as_floats(logits, "logits")
-    possible = logits > -jnp.inf
-    gaps = jnp.where(possible, logits - jnp.take_along_axis(logits, labels[:, None], axis=1), 0)
+def _fit(predictions: Predictions) -> Array:
+    logits, losses = as_floats(predictions.logits, "logits"), losses_of(predictions)
+    possible, labels = logits > -jnp.inf, predictions.labels
+    if not predictions.soft:
+        labels = jax.nn.one_hot(labels.astype(int), logits.shape[1])
+    labels = labels.astype(logits.dtype)
+    own = jnp.sum(labels * jnp.where(possible, logits, 0), 1) / jnp.sum(labels, 1)
+    gaps = jnp.where(possible, logits - own[:, None], 0)
 
     def slope(temperature: Array) -> Array:
         """The loss's derivative in 1/T. The loss is convex in 1/T, so this falls as T rises."""

@@ -25,3 +25,11 @@ def replicated(array: Array) -> Array:
     if all(axis is None for axis in sharding.spec):
         return array
     return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec()))
+
+
+def on_every_device(array: Array) -> Array:
+    """Ask the compiler to gather an array once, where it would else communicate for every sum."""
+    sharding = jax.typeof(array).sharding
+    if not sharding.mesh.auto_axes:
+        return array
+    return lax.with_sharding_constraint(array, sharding.update(spec=PartitionSpec()))

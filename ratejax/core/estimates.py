@@ -7,101 +7,116 @@ from typing import Any, Literal
 import jax
 from jax import Array
 
-from ratejax.core import tilts
+from ratejax.core import thresholds, tilts
 from ratejax.core.grid import Grid, checked_grid, grid_duals
 from ratejax.core.inputs import (
+    Axis,
+    Examples,
+    Per,
     Values,
-    as_array,
     as_floats,
-    as_rows,
+    checked_losses,
     checked_points,
-    checked_weights,
     only_one,
     over_rows,
 )
 from ratejax.core.sketches import Sketch, centred
 from ratejax.core.solver import Given
 from ratejax.core.tilts import Tilt
+from ratejax.core.tokens import example_rows
 
 Tail = Literal["lower", "upper"]
 _Reading = Callable[..., Any]  # of one row of losses, its weights, what is given, and 1-D points
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def tail_sign(tail: Tail) -> int:
+    """The factor on the losses that turns `tail` into the lower one."""
+    if tail not in ("lower", "upper"):
+        raise ValueError(f'`tail` must be "lower" or "upper", got {tail!r}.')
+    return 1 if tail == "lower" else -1
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _compiled(
     reading: _Reading,
-    given: Given,
-    tail: Tail,
-    axis: int | None,
-    losses: Array | Sketch,
+    given: str,
+    sign: int,
+    axis: Axis,
+    per: Per | None,
+    examples: Examples | Sketch,
     points: Array,
-    weights: Array | None,
-    where: Array | None,
     grid: Grid | None,
 ) -> Any:
-    origin = None
-    if isinstance(losses, Sketch):
-        (origin, losses), weights = centred(losses), losses.weights
-    losses, weights = as_rows(losses, weights, where, axis)
+    if isinstance(examples, Sketch):
+        origin, distances = centred(examples)
+        examples = Examples(distances, examples.weights, None, origin)
+    losses, weights, origin = example_rows(examples, axis, per)
     points = as_floats(points, given).astype(losses.dtype)
 
-    def one_row(row: Array, row_weights: Array | None, row_origin: Array | None) -> Any:
-        row = row if tail == "lower" else -row
-        result = reading(row, row_weights, given, points.ravel(), *([] if grid is None else [grid]))
-        if row_origin is not None and reading is _upper_risks:  # the rest ignore a shift
-            result += row_origin
+    def one_row(row: Array, row_weights: Array | None, row_origin: Array) -> Any:
+        options = [] if grid is None else [grid]
+        result = reading(sign * row, row_weights, given, points.ravel(), *options)
+        if reading in (_risks, thresholds.risks):  # the rest ignore a shift
+            result = sign * result + row_origin
         return jax.tree.map(lambda x: x.reshape(points.shape + x.shape[1:]), result)
 
     return over_rows(one_row, losses, weights, origin)
 
 
-def _estimate(
+def estimate(
     reading: _Reading,
-    given: Given,
+    given: str,
     tail: Tail,
-    axis: int | None,
+    axis: Axis,
     losses: Values | Sketch,
     points: Values,
     weights: Values | None,
     where: Values | None,
     method: Grid | None = None,
+    per: Per | None = None,
 ) -> Any:
-    if tail not in ("lower", "upper"):
-        raise ValueError(f'`tail` must be "lower" or "upper", got {tail!r}.')
+    """Check the arguments of an estimate, and take its reading of every row."""
     if not isinstance(losses, Sketch):
-        losses = as_array(losses)
-    elif weights is not None or where is not None or axis != -1:
-        raise TypeError("A sketch takes no `weights`, `where` or `axis`: pass them to rj.sketch.")
-    arrays = losses, checked_points(points, given), *checked_weights(weights, where)
-    return _compiled(reading, given, tail, axis, *arrays, checked_grid(method))
+        examples = checked_losses(losses, weights, where, axis, per)
+    elif weights is None and where is None and axis in (..., -1) and per is None:
+        examples = losses
+    else:
+        raise TypeError(
+            "A sketch takes no `weights`, `where`, `axis` or `per`: pass them to rj.sketch."
+        )
+    points, grid = checked_points(points, given), checked_grid(method)
+    return _compiled(reading, given, tail_sign(tail), axis, per, examples, points, grid)
 
 
-def _upper_risks(
-    negated: Array, weights: Array | None, given: Given, points: Array, grid: Grid | None = None
+def _risks(
+    losses: Array, weights: Array | None, given: Given, points: Array, grid: Grid | None = None
 ) -> Array:
     if grid is None:
-        return -tilts.risks(negated, weights, given, points)
-    return grid_duals(negated, weights, given, points, grid) - tilts.mean(negated, weights)
+        return tilts.risks(losses, weights, given, points)
+    return tilts.mean(losses, weights) - grid_duals(losses, weights, given, points, grid)
 
 
 def cgf(
     losses: Values | Sketch,
     lam: Values,
     *,
+    tail: Tail = "lower",
     weights: Values | None = None,
     where: Values | None = None,
-    axis: int | None = -1,
+    axis: Axis = ...,
 ) -> Array:
     """The cumulant-generating function J(λ) = log Σ p·exp(λ(L - ℓ)), where L is the mean loss.
 
     Args:
         losses: Per-example losses, of shape (..., n), or a `Sketch`.
-        lam: λ of either sign, of any shape P.
+        lam: λ, how hard the tilt leans toward `tail`, of any shape P. A negative λ leans away.
+        tail: "lower", or "upper" for log Σ p·exp(λ(ℓ - L)).
         weights: Non-negative weights, which need not sum to 1. They broadcast to `losses`; 1-D
             weights lie along `axis`.
         where: A mask, shaped as `weights` are. A loss that is masked or has no weight is ignored,
-            even if it is NaN.
-        axis: The axis of the examples. None takes all of `losses` as one sample.
+            even if it is NaN. The mask of a NumPy masked array counts too.
+        axis: The axis of the examples, by default the last. None takes all of `losses` as one
+            sample. A column (n, 1) or a data frame is an error unless it is given.
 
     Returns:
         J(λ), of shape (..., *P), in float32 or wider.
@@ -110,7 +125,7 @@ def cgf(
         >>> print(f"{rj.cgf(jnp.array([0, 1, 2, 7]), 0.5):.5f}")
         0.55915
     """
-    return _estimate(tilts.duals, "lam", "lower", axis, losses, lam, weights, where)
+    return estimate(tilts.duals, "lam", tail, axis, losses, lam, weights, where)
 
 
 def rate(
@@ -119,7 +134,7 @@ def rate(
     *,
     weights: Values | None = None,
     where: Values | None = None,
-    axis: int | None = -1,
+    axis: Axis = ...,
     method: Grid | None = None,
 ) -> Array:
     """The rate function I(a) = sup over λ > 0 of λa - J(λ).
@@ -147,7 +162,7 @@ def rate(
         Interpolation Regime", JAIR, 2025.
     """
     reading = tilts.duals if method is None else grid_duals
-    return _estimate(reading, "a", "lower", axis, losses, a, weights, where, method)
+    return estimate(reading, "a", "lower", axis, losses, a, weights, where, method)
 
 
 def inverse_rate(
@@ -156,7 +171,7 @@ def inverse_rate(
     *,
     weights: Values | None = None,
     where: Values | None = None,
-    axis: int | None = -1,
+    axis: Axis = ...,
     method: Grid | None = None,
 ) -> Array:
     """The inverse rate function I⁻¹(s) = inf over λ > 0 of (J(λ) + s)/λ.
@@ -178,7 +193,7 @@ def inverse_rate(
         1.10008
     """
     reading = tilts.duals if method is None else grid_duals
-    return _estimate(reading, "s", "lower", axis, losses, s, weights, where, method)
+    return estimate(reading, "s", "lower", axis, losses, s, weights, where, method)
 
 
 def kl_dro(
@@ -187,7 +202,8 @@ def kl_dro(
     *,
     weights: Values | None = None,
     where: Values | None = None,
-    axis: int | None = -1,
+    axis: Axis = ...,
+    per: Per | None = None,
     method: Grid | None = None,
 ) -> Array:
     """The worst mean loss in a KL ball: the supremum of Σ qℓ over KL(q‖p) ≤ s.
@@ -201,6 +217,8 @@ def kl_dro(
         weights: As in `cgf`.
         where: As in `cgf`.
         axis: As in `cgf`.
+        per: For losses of shape (batch, time), in place of `axis`: "token" or "sequence". A
+            sequence's loss is the mean over its valid tokens. 1-D weights lie along the batch.
         method: None for the exact dual, or a `Grid`.
 
     Returns:
@@ -210,26 +228,30 @@ def kl_dro(
         >>> print(f"{rj.kl_dro(jnp.array([0, 1, 2, 7]), 0.1):.4f}")
         3.7679
     """
-    return _estimate(_upper_risks, "s", "upper", axis, losses, s, weights, where, method)
+    return estimate(_risks, "s", "upper", axis, losses, s, weights, where, method, per)
 
 
 def tilted_risk(
     losses: Values | Sketch,
     lam: Values,
     *,
+    tail: Tail = "upper",
     weights: Values | None = None,
     where: Values | None = None,
-    axis: int | None = -1,
+    axis: Axis = ...,
+    per: Per | None = None,
 ) -> Array:
     """The tilted risk (1/λ)·log Σ p·exp(λℓ), the penalised form of `kl_dro`.
 
     Args:
         losses: Per-example losses, of shape (..., n), or a `Sketch`.
-        lam: λ, of any shape P. A positive λ stresses large losses, a negative one discounts them,
-            and 0 gives the mean.
+        lam: λ, how hard the tilt leans toward `tail`, of any shape P. 0 gives the mean, and a
+            negative λ leans away.
+        tail: "upper" stresses large losses. "lower" discounts them: -(1/λ)·log Σ p·exp(-λℓ).
         weights: As in `cgf`.
         where: As in `cgf`.
         axis: As in `cgf`.
+        per: As in `kl_dro`.
 
     Returns:
         Values between min ℓ and max ℓ, of shape (..., *P).
@@ -239,7 +261,7 @@ def tilted_risk(
         >>> print(*(f"{risk:.2f}" for risk in risks))
         0.98 2.50 5.62
     """
-    return _estimate(_upper_risks, "lam", "upper", axis, losses, lam, weights, where)
+    return estimate(_risks, "lam", tail, axis, losses, lam, weights, where, per=per)
 
 
 def tilt(
@@ -251,7 +273,7 @@ def tilt(
     tail: Tail = "lower",
     weights: Values | None = None,
     where: Values | None = None,
-    axis: int | None = -1,
+    axis: Axis = ...,
 ) -> Tilt:
     """The tilt q ∝ p·exp(-λℓ) that has the given λ, deviation `a` or divergence `s`.
 
@@ -259,7 +281,7 @@ def tilt(
 
     Args:
         losses: Per-example losses, of shape (..., n), or a `Sketch`.
-        lam: λ, of any shape P. Give exactly one of `lam`, `a` and `s`.
+        lam: λ, as in `cgf`, of any shape P. Give exactly one of `lam`, `a` and `s`.
         a: How far the tilt moves the mean.
         s: KL(q‖p).
         tail: "lower" as in `inverse_rate`, or "upper" as in `kl_dro`, with q ∝ p·exp(λℓ).
@@ -276,7 +298,7 @@ def tilt(
         0.21 inf [False  True]
     """
     given, points = only_one(lam=lam, a=a, s=s)
-    return _estimate(tilts.tilts, given, tail, axis, losses, points, weights, where)
+    return estimate(tilts.tilts, given, tail, axis, losses, points, weights, where)
 
 
 def implicit_weights(
@@ -287,7 +309,7 @@ def implicit_weights(
     tail: Tail = "lower",
     weights: Values | None = None,
     where: Values | None = None,
-    axis: int | None = -1,
+    axis: Axis = ...,
 ) -> Array:
     """The weights w = 1 - q/p that the regularizer puts on each example.
 
@@ -296,7 +318,7 @@ def implicit_weights(
 
     Args:
         losses: Per-example losses, of shape (..., n).
-        lam: λ, of any shape P. Give exactly one of `lam` and `s`.
+        lam: λ, as in `cgf`, of any shape P. Give exactly one of `lam` and `s`.
         s: KL(q‖p).
         tail: As in `tilt`.
         weights: As in `cgf`.
@@ -315,4 +337,4 @@ def implicit_weights(
             "A sketch has no examples to weight. Pass losses, with lam=rj.tilt(sketch, s=s).lam."
         )
     given, points = only_one(lam=lam, s=s)
-    return _estimate(tilts.weight_changes, given, tail, axis, losses, points, weights, where)
+    return estimate(tilts.weight_changes, given, tail, axis, losses, points, weights, where)

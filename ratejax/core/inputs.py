@@ -1,7 +1,8 @@
 """Check what users pass, and bring it to one form: rows of losses with their weights."""
 
 from collections.abc import Callable
-from typing import Any
+from types import EllipsisType
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,10 @@ from jax.typing import ArrayLike, DTypeLike
 from ratejax.core.devices import replicated
 
 Values = ArrayLike | list[Any] | tuple[Any, ...]
+Axis = int | EllipsisType | None  # `...` if the caller gave none
+Per = Literal["token", "sequence"]
+
+_WEIGHT_RANGE = 2.0**100  # float32 holds weights within this factor of 1, and their sums
 
 
 def as_array(values: Values, keep_integers: bool = False) -> Any:
@@ -21,15 +26,45 @@ def as_array(values: Values, keep_integers: bool = False) -> Any:
         return values
     if hasattr(values, "_fields"):  # NumPy would stack a record's fields
         raise TypeError(f"Expected an array, got a {type(values).__name__}. Pass the losses.")
-    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(values)):
+    leaves = jax.tree.leaves(values)
+    if any(isinstance(leaf, Tracer) for leaf in leaves):
         return jnp.asarray(values)
-    array = np.asarray(values)
-    if array.dtype.kind in "OSU":
+    if any(isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf) for leaf in leaves):
+        raise TypeError(
+            "A masked array would lose its mask here. Pass its `.compressed()` or `.filled(value)`."
+            " To join several masked arrays of losses, use np.ma.concatenate or np.ma.stack."
+        )
+    array = np.asarray(_off_torch(values) if hasattr(values, "detach") else values)
+    if array.dtype.kind in "OSUMm":
         remedy = "Only loss transforms take schedules" if callable(values) else "Pass a real array"
+        if keep_integers:
+            remedy = "Number names from 0, with np.unique(names, return_inverse=True)[1]"
         raise TypeError(f"Expected numbers, got {values!r:.60}. {remedy}.")
     # JAX takes only the native byte order, and would wrap integers beyond 32 bits.
     wide = array.dtype.kind in "iu" and array.itemsize > 4 and not keep_integers
     return array.astype(float if wide else array.dtype.newbyteorder("="), copy=False)
+
+
+def _off_torch(tensor: Any) -> Any:
+    """NumPy reads no PyTorch tensor that has a gradient, is on a GPU, or is in bfloat16."""
+    tensor = tensor.detach().cpu()
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+
+
+def unmasked(values: Values, keep_integers: bool = False) -> tuple[Any, np.ndarray | None]:
+    """The same as `as_array`, and where a NumPy masked array is valid, if it is not everywhere."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        return as_array(values.filled(0), keep_integers), ~np.ma.getmaskarray(values)
+    return as_array(values, keep_integers), None
+
+
+def will_be_narrowed(values: Any) -> bool:
+    """Whether these are NumPy floats of more digits than JAX will keep."""
+    return (
+        isinstance(values, np.ndarray)
+        and values.dtype.kind == "f"
+        and jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype
+    )
 
 
 def as_floats(values: ArrayLike, name: str) -> Array:
@@ -63,10 +98,14 @@ def nan_unless(valid: Array, dtype: DTypeLike) -> Array:
 
 
 def checked_points(points: Values, given: str) -> Any:
-    """Values of λ, a or s, ready to pass into jit."""
+    """Values of λ, a, s, a share or a radius, ready to pass into jit."""
     points = as_array(points)
     if given == "s":
         check_range(points, "s", 0, remedy="It is a KL divergence; for the upper tail see kl_dro.")
+    elif given == "share":
+        check_range(points, "share", 0, 1, "For the worst 5% of the examples, pass 0.05.")
+    elif given == "radius":
+        check_range(points, "radius", 0, remedy="It is a χ² divergence.")
     return points
 
 
@@ -91,31 +130,191 @@ def only_one(**choices: Any) -> tuple[Any, Any]:
     return given[0]
 
 
+def checked_mask(mask: Values | None, name: str = "where", remedy: str = "") -> Any:
+    """Booleans, or numbers that are 0 or 1, ready to pass into jit."""
+    if mask is None:
+        return None
+    mask = unmasked(mask)[0]
+    if isinstance(mask, Tracer) or jnp.result_type(mask) == np.bool_:
+        return mask
+    array = np.asarray(mask)
+    other = (array != 0) & (array != 1)
+    if other.any():
+        remedy = remedy or (
+            "It is a mask of what counts, not a list of indices, nor weights. "
+            "For an additive attention mask, pass `mask == 0`."
+        )
+        raise ValueError(f"`{name}` must be true or false, 1 or 0; got {array[other][0]}. {remedy}")
+    return array != 0
+
+
 def checked_weights(weights: Values | None, where: Values | None) -> tuple[Any, Any]:
     """`weights` and `where`, ready to pass into jit."""
-    weights, where = (None if x is None else as_array(x) for x in (weights, where))
-    check_range(weights, "weights", 0, remedy="Give an example weight 0 to ignore it.")
-    if getattr(where, "dtype", bool) != np.bool_:
-        check_range(where, "where", 0, 1, "It is a mask, not a list of indices.")
-    return weights, where
+    return None if weights is None else as_array(weights), checked_mask(where)
+
+
+def check_indices(indices: Any, kept: Any, name: str, count: int, remedy: str) -> None:
+    """Refuse concrete indices that are not whole numbers under `count`, unless they are masked."""
+    if isinstance(indices, Tracer) or isinstance(kept, Tracer):
+        return
+    used = np.asarray(indices) if kept is None else np.where(kept, indices, 0)
+    check_range(used, name, 0, count - 1, remedy)
+    if used.dtype.kind not in "biu" and (broken := used != np.floor(used)).any():
+        raise ValueError(f"`{name}` must be whole numbers, got {used[broken][0]}. {remedy}")
+
+
+def as_indices(indices: ArrayLike, count: int) -> tuple[Array, Array]:
+    """Indices as int32, and which of them are whole numbers under `count`."""
+    indices = jnp.asarray(indices)
+    whole = indices.astype(jnp.int32)
+    return whole, (whole >= 0) & (whole < count) & (whole.astype(indices.dtype) == indices)
+
+
+def aligned(values: Any, name: str, shape: tuple[int, ...], axis: int | None) -> Any:
+    """Weights or a mask, reshaped to broadcast to the losses. 1-D ones lie along `axis`."""
+    own = np.shape(values)
+    if len(own) == 1 and axis is not None and shape:
+        own = tuple(own[0] if i == axis % len(shape) else 1 for i in range(len(shape)))
+    own = (1,) * (len(shape) - len(own)) + own
+    if len(own) > len(shape) or any(x not in (1, y) for x, y in zip(own, shape, strict=True)):
+        raise ValueError(
+            f"`{name}` has shape {np.shape(values)} but `losses` has shape {shape}. "
+            f"Give `{name}` the shape of `losses`, or one entry per example along `axis`."
+        )
+    return values if own == np.shape(values) else np.reshape(values, own)
 
 
 def broadcast_to_losses(
     values: Values, name: str, shape: tuple[int, ...], axis: int | None
 ) -> Array:
     """Weights or a mask in the shape of the losses. 1-D ones lie along `axis`."""
-    array = replicated(jnp.asarray(values))
-    if array.ndim == 1 and axis is not None and shape:
-        array = array.reshape([-1 if i == axis % len(shape) else 1 for i in range(len(shape))])
-    fits = array.ndim <= len(shape) and all(
-        mine in (1, theirs) for mine, theirs in zip(array.shape[::-1], shape[::-1], strict=False)
-    )
-    if not fits:
+    return jnp.broadcast_to(aligned(replicated(jnp.asarray(values)), name, shape, axis), shape)
+
+
+def both(mask: Any, other: Any) -> Any:
+    """Where two aligned masks agree to keep an example. Either may be None."""
+    if mask is None or other is None:
+        return other if mask is None else mask
+    return mask.astype(bool) & other.astype(bool)
+
+
+def examples_axis(axis: Axis, per: Per | None = None) -> int | None:
+    """The axis that 1-D weights lie along."""
+    if per not in (None, "token", "sequence"):
+        raise ValueError(f'`per` must be "token" or "sequence", got {per!r}.')
+    if per is not None and axis is not ...:
+        raise TypeError("Pass `per` or `axis`, not both: each says what one example is.")
+    return 0 if per else -1 if axis is ... else axis
+
+
+class Examples(NamedTuple):
+    """Losses and what goes with them, ready to pass into jit.
+
+    Attributes:
+        losses: The losses less `origin`, in the shape that they were given.
+        weights: None, or weights that broadcast to them.
+        where: None, or a mask that broadcasts to them.
+        origin: What to add back to a result that moves with the losses, such as a mean. It is
+            0.0, or a NumPy float64 for each row.
+    """
+
+    losses: Any
+    weights: Any
+    where: Any
+    origin: Any
+
+
+def checked_losses(
+    losses: Values,
+    weights: Values | None = None,
+    where: Values | None = None,
+    axis: Axis = ...,
+    per: Per | None = None,
+    *,
+    counted: bool = False,
+) -> Examples:
+    """The entry of every public function that takes losses.
+
+    It refuses a column or a table unless `axis` or `per` is given, joins the masks of NumPy's
+    masked arrays to `where`, and brings NumPy's losses and weights into what float32 can hold.
+    If weights are `counted`, their scale matters and is never changed.
+    """
+    table, along = hasattr(losses, "columns"), examples_axis(axis, per)
+    losses, valid = unmasked(losses)
+    shape = np.shape(losses)
+    _check_shape(shape, along)
+    if axis is ... and per is None and (table or (shape[-1] == 1 and np.prod(shape) > 1)):
         raise ValueError(
-            f"`{name}` has shape {np.shape(values)} but `losses` has shape {shape}. "
-            f"Give `{name}` the shape of `losses`, or one entry per example along `axis`."
+            f"`losses` is a {'table' if table else 'column'} of shape {shape}, so what one example "
+            "is must be said. Pass one model's losses flat, as np.ravel(losses) does, or give the "
+            "`axis` of the examples."
         )
-    return jnp.broadcast_to(array, shape)
+    if where is not None:
+        valid = both(valid, aligned(checked_mask(where), "where", shape, along))
+    if weights is not None:
+        weights, weighed = unmasked(weights)
+        check_range(weights, "weights", 0, remedy="Give an example weight 0 to ignore it.")
+        weights = aligned(weights, "weights", shape, along)
+        valid = both(valid, None if weighed is None else weighed.reshape(weights.shape))
+
+    within = None if per else along
+    known = True if valid is None or isinstance(valid, Tracer) else valid
+    if isinstance(weights, np.ndarray) and weights.dtype.kind == "f":
+        weights = _representable(weights, np.asarray(known), within, counted)
+    if not will_be_narrowed(losses):
+        return Examples(losses, weights, valid, 0.0)
+    if weights is not None and not isinstance(weights, Tracer):
+        known = np.asarray(known) & (np.asarray(weights) != 0)
+    losses, origin = _centred(losses, np.asarray(known), within)
+    return Examples(losses, weights, valid, origin)
+
+
+def _check_shape(shape: tuple[int, ...], axis: int | None) -> None:
+    if not shape:
+        raise ValueError(
+            "`losses` is a scalar. Pass one loss per example, before any mean or sum is taken: "
+            'in PyTorch and Keras, set reduction="none".'
+        )
+    if axis is not None and not -len(shape) <= axis < len(shape):
+        raise ValueError(f"`axis` is {axis}, but `losses` has only the shape {shape}.")
+    if 0 in (shape if axis is None else [shape[axis]]):
+        raise ValueError(f"`losses` of shape {shape} has no examples. Pass at least one.")
+
+
+def _representable(weights: np.ndarray, kept: np.ndarray, axis: int | None, counted: bool) -> Any:
+    """Weights in the same proportions, of which none is 0 or ∞ in float32 unless it was."""
+    if not will_be_narrowed(weights) and weights.itemsize != 4:
+        return weights
+    positive = weights > 0
+    least, most = weights.min(where=positive, initial=1), weights.max(where=positive, initial=1)
+    if least >= 1 / _WEIGHT_RANGE and most <= _WEIGHT_RANGE:
+        return weights
+    weights = np.where(kept, weights, 0)
+    largest = weights.max(axis, keepdims=True)
+    extreme = (largest > 0) & ((largest < 1 / _WEIGHT_RANGE) | (largest > _WEIGHT_RANGE))
+    extreme &= np.isfinite(largest)
+    if counted and extreme.any():
+        raise ValueError(
+            f"A sketch keeps the scale of `weights`, and float32 cannot: the largest is "
+            f"{largest[extreme][0]:.3g}. Divide the weights of every batch by one constant."
+        )
+    floor = np.finfo(np.float32).tiny
+    return np.where(
+        weights > 0, np.maximum(weights / np.where(extreme, largest, 1), floor), weights
+    )
+
+
+def _centred(losses: np.ndarray, kept: np.ndarray, axis: int | None) -> tuple[np.ndarray, Any]:
+    """Rows that lie far from 0, moved to start there, so that no loss has fewer digits."""
+    if not kept.all():
+        losses = np.where(kept | (np.abs(losses) <= np.finfo(np.float32).max), losses, np.nan)
+    options: Any = {"axis": axis, "keepdims": True} | ({} if kept.all() else {"where": kept})
+    low, high = losses.min(initial=np.inf, **options), losses.max(initial=-np.inf, **options)
+    far = (low <= high) & ((low > high / 2) | (high < low / 2))
+    if not far.any():
+        return losses, 0.0
+    origin = np.where(far, np.clip(0, low, high), 0)
+    return losses - origin, origin.squeeze(axis)
 
 
 def as_rows(
@@ -123,14 +322,7 @@ def as_rows(
 ) -> tuple[Array, Array | None]:
     """Losses of shape (..., n), and weights of that shape with the mask folded in."""
     losses = replicated(as_floats(losses, "losses"))
-    if losses.ndim == 0:
-        raise ValueError(
-            "`losses` is a scalar. Pass one loss per example, before any mean or sum is taken."
-        )
-    if axis is not None and not -losses.ndim <= axis < losses.ndim:
-        raise ValueError(f"`axis` is {axis}, but `losses` has only the shape {losses.shape}.")
-    if (losses.size if axis is None else losses.shape[axis]) == 0:
-        raise ValueError(f"`losses` of shape {losses.shape} has no examples. Pass at least one.")
+    _check_shape(losses.shape, axis)
     if weights is not None:
         weights = broadcast_to_losses(as_floats(weights, "weights"), "weights", losses.shape, axis)
         weights = weights.astype(losses.dtype)

@@ -19,7 +19,7 @@ Need = Literal["dual", "risk", "all"]
 _MOST_TERMS = 2**18  # points × losses held at a time
 
 
-def _over_points(function: Callable[..., Any], n: int, *points: Any) -> Any:
+def over_points(function: Callable[..., Any], n: int, *points: Any) -> Any:
     """vmap over points, in chunks once points × n would fill memory."""
     count = jax.tree.leaves(points)[0].shape[0]
     if count == 1:
@@ -32,14 +32,14 @@ def _over_points(function: Callable[..., Any], n: int, *points: Any) -> Any:
     padded = jax.tree.map(
         lambda x: jnp.pad(x, (0, chunks * size - count), "edge").reshape(chunks, size), points
     )
-    chunk = jax.checkpoint(lambda part: _over_points(function, 1, *part), prevent_cse=False)
+    chunk = jax.checkpoint(lambda part: over_points(function, 1, *part), prevent_cse=False)
     return jax.tree.map(lambda x: x.ravel()[:count], lax.map(chunk, padded))
 
 
 def _from_compressed(sample: Sample, layout: Layout, given: Given, targets: Array) -> Solution:
     """Rough solutions, in O(n + points)."""
     short = compress(sample, layout)
-    tilts = _over_points(lambda x: solve(short, given, x, rough=True), len(short.values), targets)
+    tilts = over_points(lambda x: solve(short, given, x, rough=True), len(short.values), targets)
     pivot = sample.anchor + (sample.residual + tilts.pivot)
     return tilts._replace(
         pivot=pivot,
@@ -58,7 +58,7 @@ def _answers(sample: Sample, given: Given, targets: Array, need: Need, tilts: So
         return tilts
 
     def again(state: tuple[Array, Solution]) -> tuple[Array, Solution]:
-        exact = _over_points(
+        exact = over_points(
             lambda x, hint: solve(sample, given, x, hint=hint),
             len(sample.values),
             targets,
@@ -83,5 +83,5 @@ def read(sample: Sample, given: Given, targets: Array, need: Need) -> Solution:
         if need != "all":
             answers = _answers(fixed, given, points, need, tilts)
     elif need == "dual":
-        answers = _over_points(lambda x: solve(fixed, given, x, rough=True), n, points)
-    return _over_points(partial(differentiable, given, sample), n, targets, hints, answers)
+        answers = over_points(lambda x: solve(fixed, given, x, rough=True), n, points)
+    return over_points(partial(differentiable, given, sample), n, targets, hints, answers)

@@ -5,13 +5,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 # On CPU a dot product is the fastest weighted sum, but it adds in sequence: long rows drift.
 _LONGEST_DOT = 1200
+_FARTHEST = 2.0**30  # in ranges of the sample: a loss of no weight is drawn in to here
 
 
 class Sample(NamedTuple):
-    """Losses in units of `scale`, with their summary. Only the first two fields carry gradients."""
+    """Losses in units of `scale`, with their summary, which carries no gradient."""
 
     values: Array  # (n,); an ignored example holds `low`
     probs: Array | None  # (n,), summing to 1; None if all are equal
@@ -22,6 +24,8 @@ class Sample(NamedTuple):
     residual: Array
     low_limit: Array  # -log P(low): the largest divergence that a positive λ reaches
     high_limit: Array  # -log P(high): the same for a negative λ
+    # The values, but an ignored example keeps its own: the slope in a weight of 0 depends on it.
+    actual: Array | None = None
 
     def expect(self, terms: Array) -> Array:
         """The weighted mean of one term per example."""
@@ -58,13 +62,19 @@ def power_of_two(size: Array) -> Array:
     return jnp.where(size > 0, jnp.clip(power, info.tiny, 1 / info.tiny), 1)
 
 
-def _probabilities(weights: Array) -> Array:
+def steepest(dtype: DTypeLike) -> float:
+    """What stands for an infinite slope. Being finite, it keeps 0·∞ out of other derivatives."""
+    return float(jnp.finfo(dtype).tiny) ** -0.5
+
+
+def _probabilities(weights: Array, finite: Array) -> Array:
     kept = weights != 0
-    weights = jnp.where(kept, jnp.where(weights < 0, jnp.nan, weights), 0)
+    weights = jnp.where(kept | finite, jnp.where(weights < 0, jnp.nan, weights), 0)
     weights = weights / power_of_two(lax.stop_gradient(jnp.max(weights)))
+    probs = weights / jnp.sum(weights)
     # The floor keeps the largest ratio q/p, times its logarithm, inside the dtype's range.
     floor = jnp.finfo(weights.dtype).tiny * 2**20
-    return jnp.where(kept, jnp.maximum(weights / jnp.sum(weights), floor), 0)
+    return jnp.where(kept & (probs < floor), probs + floor, probs)
 
 
 def summarise(losses: Array, weights: Array | None) -> Sample:
@@ -76,14 +86,19 @@ def summarise(losses: Array, weights: Array | None) -> Sample:
     scale = power_of_two(high - low)
     shrink = 1 / scale
     values = (losses if kept is None else jnp.where(kept, losses, low)) * shrink
-    probs = None if weights is None else _probabilities(weights)
     low, high = low * shrink, high * shrink
+    probs, actual = None, values
+    if weights is not None:
+        finite = jnp.isfinite(fixed)
+        probs = _probabilities(weights, finite)
+        near = jnp.where(finite, jnp.clip(fixed * shrink, low - _FARTHEST, high + _FARTHEST), low)
+        actual = jnp.where(weights != 0, values, near)
 
     x, p = lax.stop_gradient((values, probs))
     anchor = low + _expect(x - low, p)
     residual = _expect(x - anchor, p)
-    limits = (
+    low_limit, high_limit = (
         divergence_limit(*(_expect(side.astype(x.dtype), p) for side in (x == edge, x != edge)))
         for edge in (low, high)
     )
-    return Sample(values, probs, scale, low, high, anchor, residual, *limits)
+    return Sample(values, probs, scale, low, high, anchor, residual, low_limit, high_limit, actual)

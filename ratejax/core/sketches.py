@@ -6,21 +6,34 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from ratejax.core.compression import compress, layout_for
 from ratejax.core.devices import gather, replicated
-from ratejax.core.inputs import Values, as_array, as_rows, checked_weights, nan_unless, over_rows
+from ratejax.core.inputs import (
+    Axis,
+    Examples,
+    Per,
+    Values,
+    checked_losses,
+    examples_axis,
+    nan_unless,
+    over_rows,
+)
 from ratejax.core.sample import summarise
+from ratejax.core.tokens import example_rows
 
 _LAYOUT = layout_for(None, jnp.float32, both_tails=True)
+# A sketch has two tiers of this many points. Each stands in for a part of the losses.
+TIER = _LAYOUT.size
 
 
 class Sketch(NamedTuple):
     """Weighted points that stand in for losses, in every estimate but `implicit_weights`.
 
-    It is a pytree of under 14 KB in float32, whatever it summarises, so it can be a `scan` carry.
+    It is a pytree of under 28 KB in float32, whatever it summarises, so it can be a `scan` carry.
 
     Attributes:
         points: Loss values, of shape (..., size). The extremes are exact.
@@ -35,7 +48,7 @@ class Sketch(NamedTuple):
     @staticmethod
     def empty(dtype: DTypeLike = jnp.float32) -> "Sketch":
         """The sketch of no losses, from which to start merging."""
-        return Sketch(*(jnp.zeros(_LAYOUT.size, dtype) for _ in range(3)))
+        return Sketch(*(jnp.zeros(2 * TIER, dtype) for _ in range(3)))
 
 
 def centred(sketch: Sketch) -> tuple[Array, Array]:
@@ -47,15 +60,24 @@ def centred(sketch: Sketch) -> tuple[Array, Array]:
     return origin[..., 0], (points - origin) + residuals
 
 
-def _shorten(points: Array, weights: Array | None, origin: Array, distances: Array) -> Sketch:
-    """The sketch of one row, given both as `points` and as distances from `origin`."""
+def _extreme(points: Array, residuals: Array, kept: Array | None) -> tuple[Array, Array]:
+    """The least point, and its residual."""
+    least = jnp.min(points, where=kept, initial=jnp.inf)
+    tied = points == least
+    return least, jnp.min(residuals, where=tied if kept is None else tied & kept, initial=jnp.inf)
+
+
+def _shorten(
+    points: Array, residuals: Array, weights: Array | None, origin: Array, distances: Array
+) -> Sketch:
+    """One tier for one row, given both as points with residuals and as distances from `origin`."""
     sample = summarise(distances, weights)
     short = compress(sample, _LAYOUT)
     assert short.probs is not None
     total = len(points) if weights is None else jnp.sum(weights)
     kept = None if weights is None else weights != 0
-    low = jnp.min(points, where=kept, initial=jnp.inf)
-    high = jnp.max(points, where=kept, initial=-jnp.inf)
+    low, under = _extreme(points, residuals, kept)
+    high, over = (-x for x in _extreme(-points, -residuals, kept))
 
     anchor = origin + sample.anchor * sample.scale
     offsets = (origin - anchor) + sample.anchor * sample.scale
@@ -63,23 +85,42 @@ def _shorten(points: Array, weights: Array | None, origin: Array, distances: Arr
     # Exact extremes cannot drift, and their ties meet again in the next merge.
     at_low, at_high = short.values == short.low, short.values == short.high
     points = jnp.where(at_low, low, jnp.where(at_high, high, jnp.clip(anchor + offsets, low, high)))
-    residuals = jnp.where(at_low | at_high, 0, (anchor - points) + offsets)
+    floor, ceiling = (
+        jnp.where(points == low, under, -jnp.inf),
+        jnp.where(points == high, over, jnp.inf),
+    )
+    residuals = jnp.clip((anchor - points) + offsets, floor, ceiling)
+    residuals = jnp.where(at_low, under, jnp.where(at_high, over, residuals))
     validity = nan_unless(jnp.isfinite(sample.residual), points.dtype)
     result = Sketch(points * validity, residuals, short.probs * total * validity)
     return jax.tree.map(lambda x: jnp.where(total == 0, 0, x), result)
 
 
-@partial(jax.jit, static_argnums=3)
-def _sketch(losses: Array, weights: Array | None, where: Array | None, axis: int | None) -> Sketch:
-    def one_row(row: Array, weights: Array | None) -> Sketch:
-        if len(row) > _LAYOUT.size:
-            return _shorten(row, weights, jnp.zeros((), row.dtype), row)
-        weights = jnp.ones_like(row) if weights is None else weights
-        points = jnp.where(weights != 0, row, 0) * nan_unless(weights >= 0, row.dtype)
-        fields = points, jnp.zeros_like(row), jnp.abs(weights)
-        return Sketch(*(jnp.pad(x, (0, _LAYOUT.size - len(row))) for x in fields))
+def as_points(losses: Array, origin: Array) -> tuple[Array, Array]:
+    """`origin + losses`, as rounded points and their residuals."""
+    points = origin + losses
+    return points, (origin - points) + losses
 
-    return over_rows(one_row, *lax.stop_gradient(as_rows(losses, weights, where, axis)))
+
+def one_tier(sketch: Sketch) -> Sketch:
+    """A row of any number of points, shortened to `TIER` of them."""
+    return _shorten(*sketch, *centred(sketch))
+
+
+def _padded(sketch: Sketch, size: int) -> Sketch:
+    return jax.tree.map(lambda x: jnp.pad(x, (0, size - len(x))), sketch)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _sketch(examples: Examples, axis: Axis, per: Per | None) -> Sketch:
+    def one_row(row: Array, weights: Array | None, origin: Array) -> Sketch:
+        if len(row) > TIER:
+            return _padded(_shorten(*as_points(row, origin), weights, origin, row), 2 * TIER)
+        weights = jnp.ones_like(row) if weights is None else weights
+        row = jnp.where(weights != 0, row, 0) * nan_unless(weights >= 0, row.dtype)
+        return _padded(Sketch(*as_points(row, origin), jnp.abs(weights)), 2 * TIER)
+
+    return over_rows(one_row, *lax.stop_gradient(example_rows(examples, axis, per)))
 
 
 def sketch(
@@ -87,7 +128,8 @@ def sketch(
     *,
     weights: Values | None = None,
     where: Values | None = None,
-    axis: int | None = -1,
+    axis: Axis = ...,
+    per: Per | None = None,
 ) -> Sketch:
     """Summarise losses in a fixed size, for both tails. No gradient flows through a sketch.
 
@@ -96,6 +138,7 @@ def sketch(
         weights: As in `cgf`, but their scale counts: a weight of 2 is two examples in a `merge`.
         where: As in `cgf`.
         axis: As in `cgf`.
+        per: As in `kl_dro`.
 
     Returns:
         A `Sketch` for each row. A loss that is not finite makes its estimates NaN.
@@ -105,7 +148,34 @@ def sketch(
         >>> print(f"{rj.inverse_rate(both, 0.1):.4f}")
         1.1001
     """
-    return _sketch(as_array(losses), *checked_weights(weights, where), axis)
+    examples = checked_losses(losses, weights, where, axis, per, counted=True)
+    if isinstance(examples.origin, np.ndarray):  # its own rounding would shift all the points
+        rounded = examples.origin.astype(np.float32)
+        along = None if per else examples_axis(axis)
+        lost = examples.origin - rounded
+        lost = lost if along is None else np.expand_dims(lost, along)
+        examples = examples._replace(losses=examples.losses + lost, origin=rounded)
+    return _sketch(examples, axis, per)
+
+
+def _merged(joined: Sketch) -> Sketch:
+    """Two tiers for one row of any number of them.
+
+    Added to a far heavier tier, a batch would be lost in its rounding. So the heaviest stays as
+    it is until the others, merged, outweigh a batch by as many times as it outweighs them.
+    """
+    count = -(-len(joined.points) // TIER)
+    tiers = jax.tree.map(lambda x: x.reshape(count, TIER), _padded(joined, count * TIER))
+    totals = tiers.weights.sum(-1)
+    heaviest = jnp.argmax(totals)
+    is_heaviest = jnp.arange(count, dtype=heaviest.dtype) == heaviest
+    rest, least = totals.sum(where=~is_heaviest), totals.min(where=totals > 0, initial=jnp.inf)
+    apart = rest / least < totals[heaviest] / rest
+    weights = jnp.where(apart & is_heaviest[:, None], 0, tiers.weights)
+    short = one_tier(jax.tree.map(jnp.ravel, tiers._replace(weights=weights)))
+    return jax.tree.map(
+        lambda new, old: jnp.concatenate([new, jnp.where(apart, old[heaviest], 0)]), short, tiers
+    )
 
 
 @partial(jax.jit, static_argnums=(1, 2))
@@ -119,7 +189,7 @@ def _merge(sketches: tuple[Sketch, ...], axis: int | None, axis_name: Hashable |
         return field if axis_name is None else gather(field, axis_name)
 
     joined = lax.stop_gradient(jax.tree.map(join, *sketches))
-    return over_rows(_shorten, joined.points, joined.weights, *centred(joined))
+    return over_rows(lambda *fields: _merged(Sketch(*fields)), *joined)
 
 
 def merge(*sketches: Sketch, axis: int | None = None, axis_name: Hashable | None = None) -> Sketch:

@@ -81,7 +81,8 @@ def risks(losses: Array, weights: Array | None, given: Given, points: Array) -> 
 def mean(losses: Array, weights: Array | None) -> Array:
     """The weighted mean, which ignores whatever has no weight."""
     sample = summarise(losses, weights)
-    return sample.expect(sample.values) * sample.scale
+    assert sample.actual is not None
+    return sample.expect(sample.actual) * sample.scale
 
 
 def weight_changes(losses: Array, weights: Array | None, given: Given, points: Array) -> Array:

@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.core import Tracer
 
-from ratejax.core.inputs import Values, as_array, as_floats, broadcast_to_losses, check_range
+from ratejax.core.inputs import Values, as_floats, as_indices, nan_unless
+from ratejax.objectives.predictions import SUM_TOLERANCE, Predictions, checked_predictions
 
 
 def log_loss(logits: Values, labels: Values, *, where: Values | None = None) -> Array:
@@ -16,64 +17,91 @@ def log_loss(logits: Values, labels: Values, *, where: Values | None = None) -> 
     make the inverse rate saturate early.
 
     Args:
-        logits: Shape (..., classes). A logit of -∞ rules its class out. For one binary logit z,
-            pass the two logits (0, z).
-        labels: Integers in [0, classes), of shape (...) or of its last axes. A label out of range
-            is an error if it is concrete, and gives NaN if it is traced.
+        logits: Shape (..., classes); or (..., 1) for binary classification, the logit of class 1.
+            A logit of -∞ rules its class out. Concrete probabilities are an error.
+        labels: Class indices, of shape (...), of its last axes, or (..., 1). Or soft labels, for
+            mixup and distillation: probabilities of the shape of `logits`, which give the mean of
+            the classes' losses. An index out of range, or probabilities that do not sum to 1, are
+            an error if concrete, and give NaN if traced.
         where: A mask of shape (...), for padding. A masked example has loss 0 and gradient 0,
             whatever its label and logits.
 
     Returns:
-        Losses of shape (...), in float32 or wider.
+        Losses of shape (...), in float32 or wider. NumPy masked arrays give a masked array.
 
     Examples:
         >>> print(f"{rj.log_loss(jnp.array([40.0, 0.0]), 0):.3e}")
         4.248e-18
+        >>> print(f"{rj.log_loss(jnp.array([2.0, 0.0, -1.0]), jnp.array([0.7, 0.3, 0.0])):.5f}")
+        0.76985
     """
-    logits, labels = as_array(logits), as_array(labels, keep_integers=True)
-    where = None if where is None else as_array(where)
-    shape, label_shape = np.shape(logits), np.shape(labels)
-    if (
-        not shape
-        or shape[-1] == 0
-        or (label_shape and shape[:-1][-len(label_shape) :] != label_shape)
-    ):
-        raise ValueError(
-            f"`logits` of shape {shape} do not fit `labels` of shape {label_shape}. Pass logits "
-            "(..., classes) and one class index per example, without a trailing axis."
-        )
-    if not jnp.issubdtype(jnp.result_type(labels), jnp.integer):
-        raise TypeError(
-            f"`labels` must be class indices, got {jnp.result_type(labels)}. "
-            "Use labels.astype(int), or argmax for one-hot labels."
-        )
-    if not isinstance(labels, Tracer) and not isinstance(where, Tracer):
-        used = labels
-        if where is not None:
-            with jax.ensure_compile_time_eval():
-                used = np.where(broadcast_to_losses(where, "where", shape[:-1], -1), labels, 0)
-        check_range(used, "labels", 0, shape[-1] - 1, "Mask padding with `where=`.")
-    return _log_loss(logits, labels, where)
+    predictions = checked_predictions(logits, labels, where)
+    losses = losses_of(predictions)
+    masked = any(isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x) for x in (logits, labels))
+    if masked and not isinstance(losses, Tracer):  # else their zeros would count as losses
+        return np.ma.array(losses, mask=~np.broadcast_to(predictions.where, losses.shape))  # pyright: ignore
+    return losses
 
 
 @jax.jit
-def _log_loss(logits: Array, labels: Array, where: Array | None) -> Array:
-    logits = as_floats(logits, "logits")
-    shape, count = logits.shape[:-1], logits.shape[-1]
-    labels = jnp.broadcast_to(labels, shape).astype(jnp.int32)
-    kept = jnp.asarray(True)
-    if where is not None:
-        kept = broadcast_to_losses(where, "where", shape, -1).astype(bool)
+def losses_of(predictions: Predictions) -> Array:
+    """`log_loss` of checked predictions."""
+    logits, labels, where = predictions
+    if not jnp.issubdtype(logits.dtype, jnp.floating):
+        logits = as_floats(logits, "logits")
+    kept = None if where is None else jnp.broadcast_to(where.astype(bool), logits.shape[:-1])
+    if kept is not None:
         logits = jnp.where(kept[..., None], logits, 0)
+    if predictions.soft:
+        labels = (
+            labels if kept is None else jnp.where(kept[..., None], labels, jnp.zeros_like(labels))
+        )
+        losses, valid = _soft(as_floats(logits, "logits"), as_floats(labels, "labels"))
+    else:
+        labels, valid = as_indices(jnp.broadcast_to(labels, logits.shape[:-1]), logits.shape[-1])
+        losses = _hard(logits, jnp.where(valid, labels, 0))
+    losses *= nan_unless(valid if kept is None else valid | ~kept, losses.dtype)
+    return losses if kept is None else jnp.where(kept, losses, 0)
 
-    def logit_of(index: Array) -> tuple[Array, Array]:
-        chosen = jax.nn.one_hot(index, count, dtype=bool)
-        return chosen, jnp.sum(jnp.where(chosen, logits, 0), axis=-1)
 
-    # The largest logit's term is exactly 1, so log1p of the others loses nothing.
+def _soft(logits: Array, labels: Array) -> tuple[Array, Array]:
+    """The likeliest class's loss, plus how far the labels' classes lie under it."""
+    labels = labels.astype(logits.dtype)
     best = jnp.argmax(logits, axis=-1).astype(jnp.int32)
-    is_best, top = logit_of(best)
-    others = jnp.sum(jnp.exp(jnp.where(is_best, -jnp.inf, logits - top[..., None])), axis=-1)
-    losses = jnp.where(labels == best, 0, top - logit_of(labels)[1]) + jnp.log1p(others)
-    valid = (labels >= 0) & (labels < count) & (top > -jnp.inf)
-    return jnp.where(kept, jnp.where(valid, losses, jnp.nan), 0)
+    gaps = jnp.where(_is_label(logits, best), 0, _own(logits, best)[..., None] - logits)
+    gaps = jnp.where((labels == 0) & (gaps == jnp.inf), 0, gaps)
+    total = jnp.sum(labels, axis=-1)
+    valid = (jnp.abs(total - 1) <= SUM_TOLERANCE) & jnp.all(labels >= 0, axis=-1)
+    return total * _hard(logits, best) + jnp.sum(labels * gaps, axis=-1), valid
+
+
+def _is_label(logits: Array, labels: Array) -> Array:
+    return labels[..., None] == lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+
+
+def _own(logits: Array, labels: Array) -> Array:
+    return jnp.take_along_axis(logits, labels[..., None], -1, mode="promise_in_bounds")[..., 0]
+
+
+def _terms(logits: Array, labels: Array) -> tuple[Array, Array, Array, Array]:
+    """The loss; the other classes' exponentials and their sum; and the sum of all."""
+    wide = as_floats(logits, "logits")
+    top = lax.stop_gradient(jnp.max(logits, axis=-1)).astype(wide.dtype)
+    gap = top - _own(logits, labels).astype(wide.dtype)
+    terms = jnp.where(_is_label(logits, labels), 0, jnp.exp(wide - top[..., None]))
+    others = jnp.sum(terms, axis=-1)
+    # A small loss has a gap of 0, and then log1p of the others loses nothing.
+    return gap + jnp.log1p(others + jnp.expm1(-gap)), terms, others, others + jnp.exp(-gap)
+
+
+@jax.custom_jvp
+def _hard(logits: Array, labels: Array) -> Array:
+    return _terms(logits, labels)[0]
+
+
+@_hard.defjvp
+def _tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The label's slope is minus the sum of the others', where p - 1 would round to 0."""
+    loss, terms, others, total = _terms(*primals)
+    slopes = jnp.where(_is_label(*primals), -others[..., None], terms)
+    return loss, jnp.sum(slopes * tangents[0].astype(loss.dtype), axis=-1) / total

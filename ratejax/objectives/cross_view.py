@@ -6,8 +6,17 @@ import numpy as np
 from jax import Array, lax
 
 from ratejax.core.grid import soft_minimum
-from ratejax.core.inputs import Values, as_array, as_floats, checked_scalar, nan_unless
-from ratejax.objectives.cross_entropy import log_loss
+from ratejax.core.inputs import (
+    Values,
+    as_array,
+    as_floats,
+    checked_mask,
+    checked_scalar,
+    nan_unless,
+)
+from ratejax.objectives.cross_entropy import losses_of
+from ratejax.objectives.predictions import Predictions, checked_predictions
+from ratejax.objectives.transforms import checked_strength
 
 _LARGEST_LAM = 1e15  # as good as ∞, whose products would not be finite
 
@@ -31,9 +40,9 @@ def cross_view_loss(
     Args:
         logits: Shape (views, ..., classes), with two or more views of each example. If only
             some of them rule a class out by a logit of -∞, the loss is infinite.
-        labels: Class indices, of shape (...).
-        lam: λ, a scalar of at least 0.
-        strength: A scalar of at least 0. At 0 the result is the mean loss over the views.
+        labels: Class indices, of shape (...); or soft labels, of shape (..., classes).
+        lam: λ, toward the lower tail: a scalar of at least 0.
+        strength: The factor on what the objective adds to the mean loss, at least 0.
         where: A mask of shape (...), as in `log_loss`.
 
     Returns:
@@ -46,20 +55,23 @@ def cross_view_loss(
         0.511 0.865
     """
     logits, labels = as_array(logits), as_array(labels, keep_integers=True)
-    shape = np.shape(logits)
-    if len(shape) < 2 or shape[0] < 2 or shape[1:-1] != np.shape(labels):
+    shape, own = np.shape(logits), np.shape(labels)
+    examples = shape[1:-1]
+    if len(shape) < 2 or shape[0] < 2 or own not in (examples, (*examples, 1), shape[1:]):
         raise ValueError(
-            f"`logits` of shape {shape} do not fit `labels` of shape {np.shape(labels)}. Stack the "
-            "logits of two or more views on a first axis, and give each example one class index."
+            f"`logits` of shape {shape} do not fit `labels` of shape {own}. Stack the logits of "
+            "two or more views on a first axis, with the classes last, and label each example once."
         )
-    lam, strength = checked_scalar(lam, "lam", 0), checked_scalar(strength, "strength", 0)
-    where = None if where is None else as_array(where)
-    if where is not None and np.shape(where) != np.shape(labels):
+    lam, strength = checked_scalar(lam, "lam", 0), checked_strength(strength)
+    where = checked_mask(where)
+    if where is not None and np.shape(where) != examples:
         raise ValueError(
             f"`where` has shape {np.shape(where)}, but it masks whole examples, not single views. "
-            f"Give it the shape of `labels`, {np.shape(labels)}."
+            f"Give it the shape {examples}."
         )
-    return _with_cumulant(log_loss(logits, labels, where=where), logits, lam, strength, where)
+    labels = (np if isinstance(labels, np.ndarray) else jnp).broadcast_to(labels, (shape[0], *own))
+    predictions = checked_predictions(logits, labels, None if where is None else where[None])
+    return _with_cumulant(predictions, lam, strength)
 
 
 def _over_views(losses: Array, lam: Array) -> Array:
@@ -75,13 +87,15 @@ def _over_views(losses: Array, lam: Array) -> Array:
 
 
 @jax.jit
-def _with_cumulant(
-    losses: Array, logits: Array, lam: Array, strength: Array, where: Array | None
-) -> Array:
-    logits = as_floats(logits, "logits")
+def _with_cumulant(predictions: Predictions, lam: Array, strength: Array) -> Array:
+    logits, losses, where = (
+        as_floats(predictions.logits, "logits"),
+        losses_of(predictions),
+        predictions.where,
+    )
     lam, strength = (jnp.asarray(x).astype(logits.dtype) for x in (lam, strength))
     if where is not None:
-        logits = jnp.where(where.astype(bool)[None, ..., None], logits, 0)
+        logits = jnp.where(where.astype(bool)[..., None], logits, 0)
     by_label = -jax.nn.log_softmax(logits)
     predicted = lax.stop_gradient(jnp.exp(-by_label).mean(0))
     ruled_out = jnp.isinf(by_label).any(0)

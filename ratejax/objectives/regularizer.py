@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from functools import partial
-from types import EllipsisType
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +10,20 @@ from jax import Array
 from ratejax.core import tilts
 from ratejax.core.grid import Grid, checked_grid, grid_duals
 from ratejax.core.inputs import (
+    Axis,
+    Examples,
+    Per,
     Values,
-    as_array,
     as_floats,
+    checked_losses,
     checked_points,
     checked_scalar,
-    checked_weights,
     nan_unless,
     only_one,
     over_rows,
 )
 from ratejax.core.solver import Given
-from ratejax.objectives.batch import Per, as_batch
+from ratejax.objectives.batch import as_batch
 
 
 def split(weights: Array, overlap: Array) -> tuple[Array, Array]:
@@ -35,7 +36,8 @@ def split(weights: Array, overlap: Array) -> tuple[Array, Array]:
     slack = jnp.minimum(2 * jnp.finfo(overlap.dtype).eps * shared, 0.25)
     whole = jnp.where(jnp.ceil(shared) - shared <= slack, jnp.ceil(shared), jnp.floor(shared))
     size = jnp.maximum((n + whole.astype(jnp.int32)) // 2, 1)
-    return jnp.where(rank <= size, weights, 0), jnp.where(rank > n - size, weights, 0)
+    before = rank - (weights != 0).astype(jnp.int32)  # so that a weight of 0 has a place too
+    return jnp.where(rank <= size, weights, 0), jnp.where(before >= n - size, weights, 0)
 
 
 def regularized(
@@ -73,7 +75,7 @@ def regularized_loss(
     overlap: Values = 1.0,
     weights: Values | None = None,
     where: Values | None = None,
-    axis: int | EllipsisType | None = ...,
+    axis: Axis = ...,
     per: Per | None = None,
     key: Array | None = None,
     axis_name: Hashable | None = None,
@@ -91,15 +93,14 @@ def regularized_loss(
 
     Args:
         losses: Per-example losses, of shape (n,).
-        lam: A fixed λ, of any shape P. Give exactly one of `lam` and `s`.
+        lam: A fixed λ, toward the lower tail, of any shape P. Give exactly one of `lam` and `s`.
         s: The divergence to solve λ for. It saturates at the logarithm of the size of S₁.
         overlap: A scalar from 0, for disjoint halves, to 1, for no split.
         weights: As in `cgf`. Each mean is weighted within its set.
         where: As in `cgf`.
         axis: For losses of more dimensions, the axis of the examples, which gives one objective
             for each row; or None, which flattens them.
-        per: For losses of shape (batch, time), in place of `axis`: "token" or "sequence". A
-            sequence's loss is the mean over its valid tokens. 1-D weights lie along the batch.
+        per: As in `kl_dro`.
         key: A PRNG key that shuffles the batch before the split. An ordered batch needs one.
         axis_name: The mapped axis that the batch is spread over.
         method: With `s`: None for the exact infimum, or a `Grid`.
@@ -120,10 +121,9 @@ def regularized_loss(
         axis,
         per,
         axis_name,
-        as_array(losses),
+        checked_losses(losses, weights, where, axis, per),
         checked_points(points, given),
         checked_overlap(overlap),
-        *checked_weights(weights, where),
         key,
         checked_method(method, given),
     )
@@ -132,19 +132,17 @@ def regularized_loss(
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _compiled(
     given: Given,
-    axis: int | EllipsisType | None,
+    axis: Axis,
     per: Per | None,
     axis_name: Hashable | None,
-    losses: Array,
+    examples: Examples,
     points: Array,
     overlap: Array,
-    weights: Array | None,
-    where: Array | None,
     key: Array | None,
     grid: Grid | None,
 ) -> Array:
-    batch = as_batch(losses, weights, where, key, axis, per, axis_name)
+    batch = as_batch(examples, key, axis, per, axis_name)
     points = as_floats(points, given).astype(batch.losses.dtype)
     one_row = partial(regularized, given=given, points=points.ravel(), overlap=overlap, grid=grid)
-    values = over_rows(one_row, batch.losses, batch.weights)
+    values = over_rows(one_row, batch.losses, batch.weights) + batch.origin[..., None]
     return jnp.where(batch.empty[..., None], 0, values).reshape(batch.empty.shape + points.shape)

@@ -9,20 +9,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ratejax.core import tilts
-from ratejax.core.estimates import Tail, tilt
+from ratejax.core.estimates import Tail, tail_sign, tilt
 from ratejax.core.grid import Grid, best_lam
+from ratejax.core.groups import checked_groups
 from ratejax.core.inputs import (
+    Examples,
+    Per,
     Values,
     as_array,
     check_range,
+    checked_losses,
     checked_points,
-    checked_weights,
+    checked_scalar,
     nan_unless,
     only_one,
 )
-from ratejax.core.sketches import Sketch, merge, sketch
+from ratejax.core.sketches import TIER, Sketch, as_points, one_tier
 from ratejax.core.solver import Given
-from ratejax.objectives.batch import Batch, Per, as_batch
+from ratejax.objectives.batch import Batch, as_batch
 from ratejax.objectives.regularizer import checked_method, checked_overlap, regularized, split
 
 ScalarOrSchedule = Values | Callable[[Any], Any]
@@ -35,11 +39,12 @@ class Diagnostics(NamedTuple):
     """What a loss transform did on one step. No gradient flows through it.
 
     Attributes:
-        lam: The λ in use: fixed, solved, or the grid's best.
+        lam: The λ in use: fixed, solved, or the grid's best. NaN if it was not found.
         s: The divergence that was asked for, or else the one that the fixed λ reached.
         regularizer: The objective at strength 1, less the mean loss.
         negative_share: The share of the tilted examples whose implicit weight is negative.
         saturated: Whether s is more than the losses allow, so that only their extreme counts.
+        converged: Whether λ was found: false if the solver gave up or the batch is not finite.
     """
 
     lam: Array
@@ -47,6 +52,10 @@ class Diagnostics(NamedTuple):
     regularizer: Array
     negative_share: Array
     saturated: Array
+
+    @property
+    def converged(self) -> Array:
+        return ~jnp.isnan(self.lam)
 
 
 class TransformState(NamedTuple):
@@ -62,7 +71,7 @@ class TransformState(NamedTuple):
 
 
 class Update(Protocol):
-    """The step of a loss transform. Its keywords are those of `regularized_loss`."""
+    """The step of a loss transform. Its keywords are `groups` and those of `regularized_loss`."""
 
     def __call__(
         self,
@@ -71,6 +80,7 @@ class Update(Protocol):
         *,
         weights: Values | None = None,
         where: Values | None = None,
+        groups: Values | None = None,
         per: Per | None = None,
         key: Array | None = None,
         axis_name: Hashable | None = None,
@@ -83,7 +93,8 @@ class LossTransform(NamedTuple):
     Attributes:
         init: `init()` gives the first state.
         update: `update(losses, state)` gives the objective, the new state and the diagnostics. It
-            takes `weights`, `where`, `per`, `key` and `axis_name` as `regularized_loss` does.
+            takes `weights`, `where`, `per`, `key` and `axis_name` as `regularized_loss` does, and
+            `groups` as `group_means` does. A transform that needs no groups ignores them.
 
     Examples:
         >>> transform = rj.inverse_rate_transform(lam=0.5, overlap=0.5)
@@ -96,13 +107,49 @@ class LossTransform(NamedTuple):
     update: Update
 
 
-def _transform(init: Callable[[], Any], step: Callable[[Batch, Any], Any]) -> LossTransform:
-    """A transform from its step on the prepared batch."""
+def checked_strength(strength: Values) -> Values:
+    """A `strength` argument, ready to pass into jit."""
+    remedy = "It is the factor on what the objective adds to the mean loss."
+    return checked_scalar(strength, "strength", 0, remedy=remedy)
+
+
+def _check_state(state: Any, expected: Any) -> None:
+    if jax.tree.structure(state) != jax.tree.structure(expected):
+        raise TypeError(
+            f"`state` is not this transform's: got {type(state).__name__}. Call "
+            "update(losses, state) with the state from `init()` or from the last update."
+        )
+
+
+def loss_transform(
+    init: Callable[[], Any],
+    objective: Callable[[Batch, Any], tuple[Array, Any, Callable[..., Any]]],
+    strength: ScalarOrSchedule,
+    num_groups: int | None = None,
+) -> LossTransform:
+    """A transform from its objective at strength 1.
+
+    `objective(batch, state)` gives its value less the batch's origin, the next state, and its
+    diagnostics as a function of `regularizer`. This counts the steps, in the state's `step`.
+    """
+    strength_at = schedule(strength, "strength", checked_strength)
+    first_state = jax.eval_shape(init)
 
     @partial(jax.jit, static_argnums=(0, 1))
-    def compiled(per: Per | None, axis_name: Hashable | None, state: Any, *arrays: Any) -> Any:
-        losses, weights, where, key = arrays
-        return step(as_batch(losses, weights, where, key, ..., per, axis_name), state)
+    def compiled(
+        per: Per | None, axis_name: Hashable | None, state: Any, examples: Examples, *arrays: Any
+    ) -> tuple[Array, Any, Any]:
+        key, groups = arrays
+        batch = as_batch(examples, key, ..., per, axis_name, groups)
+        full, advanced, diagnostics = objective(batch, state)
+        full, mean = jnp.where(batch.empty, 0, full), tilts.mean(batch.losses, batch.weights)
+        factor = strength_at(state.step).astype(mean.dtype)
+        value = (factor * full + (1 - factor) * mean) * nan_unless(factor >= 0, mean.dtype)
+
+        advanced = jax.tree.map(partial(jnp.where, batch.empty), state, advanced)
+        advanced = advanced._replace(step=state.step + 1)
+        state = jax.tree.map(partial(jnp.where, jnp.isfinite(mean + full)), advanced, state)
+        return value + batch.origin, state, lax.stop_gradient(diagnostics(regularizer=full - mean))
 
     def update(
         losses: Values,
@@ -110,23 +157,29 @@ def _transform(init: Callable[[], Any], step: Callable[[Batch, Any], Any]) -> Lo
         *,
         weights: Values | None = None,
         where: Values | None = None,
+        groups: Values | None = None,
         per: Per | None = None,
         key: Array | None = None,
         axis_name: Hashable | None = None,
     ) -> tuple[Array, Any, Any]:
-        if jax.tree.structure(state) != structure:
-            raise TypeError(
-                f"`state` is not this transform's: got {type(state).__name__}. Call "
-                "update(losses, state) with the state from `init()` or from the last update."
-            )
-        arrays = as_array(losses), *checked_weights(weights, where), key
-        return compiled(per, axis_name, state, *arrays)
+        _check_state(state, first_state)
+        examples = checked_losses(losses, weights, where, per=per)
+        if num_groups is None:
+            return compiled(per, axis_name, state, examples, key, None)
+        if groups is None:
+            raise TypeError("This transform needs each example's group: pass `groups=` to update.")
+        groups = checked_groups(groups, num_groups, examples, ..., per)
+        return compiled(per, axis_name, state, examples, key, groups)
 
-    structure = jax.tree.structure(jax.eval_shape(init))
     return LossTransform(init, update)
 
 
-def _schedule(
+def step_count() -> TransformState:
+    """The first state of a transform that remembers nothing."""
+    return TransformState(jnp.zeros((), jnp.int32), None)
+
+
+def schedule(
     setting: ScalarOrSchedule, name: str, check: Callable[[Any], Any] = as_array
 ) -> Callable[[Array], Array]:
     """The setting as a function of the step count. A constant is checked at once."""
@@ -150,7 +203,9 @@ def _remember(recent: Sketch, batch: Batch, decay: Values) -> Sketch:
     faded = recent.weights * decay
     faded = jnp.where(faded < FORGOTTEN * typical, 0, faded)
     faded *= nan_unless((decay >= 0) & (decay <= 1), dtype)
-    return merge(recent._replace(weights=faded), sketch(losses, weights=weights))
+    points = as_points(jnp.where(weights != 0, losses, 0), batch.origin.astype(dtype))
+    both = recent._replace(weights=faded), Sketch(*points, weights)
+    return one_tier(jax.tree.map(lambda *fields: jnp.concatenate(fields), *both))
 
 
 def _tilting_transform(
@@ -159,62 +214,53 @@ def _tilting_transform(
     point: ScalarOrSchedule,
     strength: ScalarOrSchedule,
     decay: Values | None = None,
-    overlap: ScalarOrSchedule = 1.0,
+    overlap: ScalarOrSchedule | None = None,
     grid: Grid | None = None,
 ) -> LossTransform:
-    """The regularizer is a tilt to the lower tail; KL-DRO and the tilted risk go to the upper."""
-    point_at = _schedule(point, given, partial(checked_points, given=given))
-    strength_at = _schedule(strength, "strength")
-    overlap_at = _schedule(overlap, "overlap", checked_overlap)
+    """With an `overlap`, the regularized loss; else the risk of a tilt toward `tail`."""
+    point_at = schedule(point, given, partial(checked_points, given=given))
+    overlap_at = schedule(1.0 if overlap is None else overlap, "overlap", checked_overlap)
     if decay is not None:
         if given == "lam" or grid is not None:
             raise TypeError("`decay` solves for λ on recent batches: pass `s=`, and no `method`.")
         check_range(as_array(decay), "decay", 0, 1, "It is the weight kept each step, as 0.99.")
-    sign = 1 if tail == "lower" else -1
+    sign = tail_sign(tail)
 
     def init() -> TransformState:
-        return TransformState(jnp.zeros((), jnp.int32), None if decay is None else Sketch.empty())
+        recent = jax.tree.map(lambda x: x[:TIER], Sketch.empty())
+        return step_count()._replace(recent=None if decay is None else recent)
 
-    def objective(batch: Batch, fixed: Given, point: Array, overlap: Array) -> Array:
-        if tail == "lower":
-            return regularized(batch.losses, batch.weights, fixed, point[None], overlap, grid)[0]
-        return -tilts.risks(-batch.losses, batch.weights, fixed, point[None])[0]
+    def value(batch: Batch, fixed: Given, point: Array, shared: Array) -> Array:
+        if overlap is not None:
+            return regularized(batch.losses, batch.weights, fixed, point[None], shared, grid)[0]
+        return sign * tilts.risks(sign * batch.losses, batch.weights, fixed, point[None])[0]
 
-    def step(batch: Batch, state: TransformState) -> tuple[Array, TransformState, Diagnostics]:
+    def objective(batch: Batch, state: TransformState) -> tuple[Array, TransformState, Any]:
         dtype = batch.losses.dtype
-        point, overlap = point_at(state.step).astype(dtype), overlap_at(state.step)
-        tilted = lax.stop_gradient((sign * batch.losses, split(batch.weights, overlap)[0]))
+        point, shared = point_at(state.step).astype(dtype), overlap_at(state.step)
+        tilted = lax.stop_gradient((sign * batch.losses, split(batch.weights, shared)[0]))
 
-        recent = state.recent
-        if recent is None or decay is None:
+        if state.recent is None or decay is None:
             found = tilts.tilts(*tilted, given, point[None])
             lam = found.lam[0] if grid is None else best_lam(*tilted, point, grid)
-            full = objective(batch, given, point, overlap)
+            full = value(batch, given, point, shared)
         else:
-            recent = _remember(recent, batch, decay)
-            found = tilt(recent, s=point[None], tail=tail)
+            recent = _remember(state.recent, batch, decay)
+            state, found = state._replace(recent=recent), tilt(recent, s=point[None], tail=tail)
             lam = lax.stop_gradient(found.lam[0]).astype(dtype)
-            full = objective(batch, "lam", lam, overlap) + point / jnp.where(lam > 0, lam, jnp.inf)
-            recent = jax.tree.map(partial(jnp.where, batch.empty), state.recent, recent)
-
-        mean = tilts.mean(batch.losses, batch.weights)
-        full = jnp.where(batch.empty, 0, full)
-        strength = strength_at(state.step).astype(dtype)
-        value = strength * full + (1 - strength) * mean
+            full = value(batch, "lam", lam, shared) + point / jnp.where(lam > 0, lam, jnp.inf)
 
         negative = tilts.weight_changes(*tilted, "lam", lam[None])[0] < 0
-        diagnostics = Diagnostics(
-            lam,
-            point if given == "s" else found.s[0],
-            full - mean,
-            tilts.mean(negative.astype(dtype), tilted[1]),
-            found.saturated[0] & ~batch.empty,
+        diagnostics = partial(
+            Diagnostics,
+            lam=lam * nan_unless(found.converged[0] & jnp.isfinite(full), dtype),
+            s=point if given == "s" else found.s[0],
+            negative_share=tilts.mean(negative.astype(dtype), tilted[1]),
+            saturated=found.saturated[0] & ~batch.empty,
         )
-        advanced = TransformState(state.step + 1, recent)
-        state = jax.tree.map(partial(jnp.where, jnp.isfinite(mean)), advanced, state)
-        return value, state, lax.stop_gradient(diagnostics)
+        return full, state, diagnostics
 
-    return _transform(init, step)
+    return loss_transform(init, objective, strength)
 
 
 def inverse_rate_transform(
@@ -229,10 +275,10 @@ def inverse_rate_transform(
     """`regularized_loss` as a transform. Its first four settings take Optax schedules.
 
     Args:
-        lam: A fixed λ. Give exactly one of `lam` and `s`.
+        lam: A fixed λ, toward the lower tail. Give exactly one of `lam` and `s`.
         s: The divergence to solve λ for, at each step.
         overlap: As in `regularized_loss`.
-        strength: Blends the mean loss, at 0, with the regularized loss, at 1.
+        strength: The factor on what the objective adds to the mean loss, at least 0.
         decay: With `s`: solve λ on this and recent batches, each step multiplying the weight of
             the past by `decay`. Then s can exceed log(batch size). λ is a constant in the gradient.
         method: With `s`: None for the exact infimum, or a `Grid`.
@@ -258,7 +304,7 @@ def kl_dro_transform(
 
     Args:
         s: The radius of the KL ball, or a schedule.
-        strength: Blends the mean loss, at 0, with the worst mean, at 1; or a schedule.
+        strength: As in `inverse_rate_transform`.
         decay: As in `inverse_rate_transform`.
 
     Returns:
@@ -273,13 +319,14 @@ def kl_dro_transform(
 
 
 def tilted_risk_transform(
-    *, lam: ScalarOrSchedule, strength: ScalarOrSchedule = 1.0
+    *, lam: ScalarOrSchedule, strength: ScalarOrSchedule = 1.0, tail: Tail = "upper"
 ) -> LossTransform:
     """`tilted_risk` as a transform.
 
     Args:
-        lam: λ of either sign, or a schedule.
-        strength: Blends the mean loss, at 0, with the tilted risk, at 1; or a schedule.
+        lam: λ, how hard the tilt leans toward `tail`; or a schedule.
+        strength: As in `inverse_rate_transform`.
+        tail: As in `tilted_risk`.
 
     Returns:
         A `LossTransform`.
@@ -289,7 +336,7 @@ def tilted_risk_transform(
         >>> print(f"{transform.update(jnp.array([0, 1, 2, 7]), transform.init())[0]:.2f}")
         5.62
     """
-    return _tilting_transform("upper", "lam", lam, strength)
+    return _tilting_transform(tail, "lam", lam, strength)
 
 
 def combine(*transforms: LossTransform) -> LossTransform:
@@ -310,12 +357,19 @@ def combine(*transforms: LossTransform) -> LossTransform:
     if not transforms or not all(isinstance(x, LossTransform) for x in transforms):
         raise TypeError("`combine` takes loss transforms, such as rj.kl_dro_transform(s=0.1).")
 
-    def step(batch: Batch, states: tuple[Any, ...]) -> tuple[Array, Any, Any]:
-        weights = jnp.where(batch.empty, 0, batch.weights)
-        pairs = zip(transforms, states, strict=True)
-        results = [part.update(batch.losses, state, weights=weights) for part, state in pairs]
-        values, states, diagnostics = zip(*results, strict=True)
-        repeats = (len(transforms) - 1) * tilts.mean(batch.losses, batch.weights)
-        return sum(values) - repeats, states, diagnostics
+    def init() -> tuple[Any, ...]:
+        return tuple(part.init() for part in transforms)
 
-    return _transform(lambda: tuple(part.init() for part in transforms), step)
+    def update(losses: Values, state: Any, **options: Any) -> tuple[Array, Any, Any]:
+        _check_state(state, first_state)
+        pairs = zip(transforms, state, strict=True)
+        results = [part.update(losses, own, **options) for part, own in pairs]
+        values, states, diagnostics = zip(*results, strict=True)
+        mean = plain.update(losses, step_count(), **options)[0]
+        return sum(values) - (len(transforms) - 1) * mean, states, diagnostics
+
+    def mean_loss(batch: Batch, state: TransformState) -> tuple[Array, TransformState, Any]:
+        return tilts.mean(batch.losses, batch.weights), state, dict
+
+    first_state, plain = jax.eval_shape(init), loss_transform(step_count, mean_loss, 1.0)
+    return LossTransform(init, update)

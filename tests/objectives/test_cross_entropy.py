@@ -49,7 +49,7 @@ def test_padding_is_ignored():
     assert_array_equal(gradient[1], 0)
 
 
-@pytest.mark.parametrize("labels", [np.zeros((4, 1), int), np.zeros(3, int), np.zeros(4)])
+@pytest.mark.parametrize("labels", [np.zeros((4, 2), int), np.zeros(3, int), np.full(4, 0.5)])
 def test_labels_that_do_not_fit(labels):
     with pytest.raises((TypeError, ValueError), match="labels"):
         rj.log_loss(np.zeros((4, 3)), labels)
