@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ratejax.studies.selection import grouped, interval
-from ratejax.training.config import OBJECTIVE_SETTINGS
+from ratejax.training.objectives import OBJECTIVES
 
 # Each column's unit and decimals.
 FORMATS = {"top1": (100, 1), "nll": (1, 3), "ece": (1, 3), "scaled_nll": (1, 3)}
@@ -46,7 +46,7 @@ def search():
     rows = []
     for objective, runs in grouped(read("search"), method).items():
         best = min(runs, key=lambda run: float(run["validation_nll"]))
-        names = [x for x in OBJECTIVE_SETTINGS[objective] if best[x]]
+        names = [x for x in OBJECTIVES[objective].settings if best.get(x)]
         tried = [
             f"{x} {' '.join(sorted({f'{float(y[x]):g}' for y in runs}, key=float))}" for x in names
         ]

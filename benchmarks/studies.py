@@ -17,6 +17,7 @@ import ratejax as rj
 from ratejax.data import cifar
 from ratejax.studies.timing import Timer
 from ratejax.training import RunConfig, keep_freed_memory
+from ratejax.training.devices import DeviceData
 
 FAMILIES = [
     ("resnet20", "resnet56"),
@@ -94,7 +95,7 @@ def report_on_the_talk():
             described = {"format": 1, "data": {"sha256": ""}, "architecture": ""}
             described["config"] = dataclasses.asdict(config)
             (folder / "config.json").write_text(json.dumps(described))
-            (folder / "summary.json").write_text(json.dumps({"metrics": metrics}))
+            (folder / "summary.json").write_text(json.dumps({"epochs": 0, "metrics": metrics}))
             (folder / "metrics.jsonl").touch()
             for kind in "logits", "labels":
                 (folder / f"{kind}.npz").symlink_to(root / f"{config.data}-{kind}.npz")
@@ -104,7 +105,7 @@ def report_on_the_talk():
 def dry_run_scaling():
     """A family's largest model, as a dry run scales it from the smallest and as it is timed."""
     keep_freed_memory()
-    dataset, ratios = cifar.blank("cifar10"), {}
+    dataset, ratios = DeviceData(cifar.blank("cifar10")), {}
     for pair in FAMILIES:
         (small, large), timer = ([RunConfig(model=name)] for name in pair), Timer()
         timer.seconds(small, dataset)

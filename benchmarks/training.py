@@ -12,8 +12,8 @@ from flax import nnx
 from ratejax.data import Dataset, Split
 from ratejax.models import create
 from ratejax.training import RunConfig, keep_freed_memory, loop
+from ratejax.training.assembly import assemble
 from ratejax.training.devices import DeviceData
-from ratejax.training.trainer import Trainer
 
 FAMILIES = "resnet20", "vgg11_bn", "mobilenetv2_x0_5", "shufflenetv2_x0_5", "repvgg_a0"
 
@@ -21,9 +21,9 @@ FAMILIES = "resnet20", "vgg11_bn", "mobilenetv2_x0_5", "shufflenetv2_x0_5", "rep
 def ratejax_trainer(name, images, labels, batch_size, replicas=1, **settings):
     """A function that trains an epoch, as `ratejax train` does, with crops and flips."""
     data = DeviceData(Dataset({"train": Split(images, labels)}, 10), jax.devices()[:1])
-    options = {"data": "cifar10", "model": name, "batch_size": batch_size, **settings}
-    trainers = [Trainer(RunConfig(seed=seed, **options), data) for seed in range(replicas)]
-    return lambda: loop.run_epoch(trainers, lambda _: None)
+    options = {"augmentation": "crop-flip", "model": name, "batch_size": batch_size, **settings}
+    trainers = [assemble(RunConfig(seed=seed, **options), data) for seed in range(replicas)]
+    return lambda: loop.run_epoch(trainers)
 
 
 def random_examples(count):

@@ -1,10 +1,10 @@
 """The command line. Each command is the `main` of one module, which is imported only to run it."""
 
-import argparse
 import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import version
 from typing import Any
@@ -32,35 +32,45 @@ def _interrupted(*_: object) -> None:
     os._exit(130)
 
 
-def _run(command: str, arguments: list[str]) -> None:
-    program = f"ratejax {command}"
+def _stub(summary: str) -> Callable[[], None]:
+    def command() -> None: ...
+
+    command.__doc__ = summary
+    return command
+
+
+def _run(arguments: list[str]) -> None:
+    command, rest = (arguments or [""])[0], arguments[1:]
+    program, extra = f"ratejax {command}".strip(), _COMMANDS.get(command, ["cli"])[0]
     try:
-        tyro, module = import_module("tyro"), import_module(f"ratejax.cli.{command}")
+        tyro = import_module("tyro")
+        module = import_module(f"ratejax.cli.{command}") if command in _COMMANDS else None
     except ModuleNotFoundError as error:
-        extra = _COMMANDS[command][0]
         sys.exit(f"{program} needs {error.name}. In ratejax's checkout: pip install '.[{extra}]'")
+    if module is None:  # this ends in the list of commands, without importing any
+        stubs = {name: _stub(summary) for name, (_, summary) in _COMMANDS.items()}
+        about = "Rate functions of a model's losses. --version prints the release."
+        return tyro.extras.subcommand_cli_from_dict(
+            stubs, prog="ratejax", description=about, args=arguments
+        )
     logging.getLogger("absl").disabled = True  # Orbax logs a traceback of each error that it raises
     try:
         style = tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff
-        main = module.with_defaults(arguments) if command == "sweep" else module.main
-        tyro.cli(main, prog=program, args=arguments, config=style)
-    except (ValueError, OSError, FloatingPointError) as error:
+        main = module.with_defaults(rest) if command == "sweep" else module.main
+        tyro.cli(main, prog=program, args=rest, config=style)
+    except (ValueError, OSError, FloatingPointError, MemoryError) as error:
         sys.exit(f"{program}: {error}")
 
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. A mistake in its input ends it with a message, not a traceback."""
-    parser = argparse.ArgumentParser(
-        prog="ratejax", description="Rate functions of a model's losses."
-    )
-    parser.add_argument("--version", action="version", version=version("ratejax"))
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, (_, summary) in _COMMANDS.items():
-        commands.add_parser(name, help=summary, add_help=False)
-    chosen, rest = parser.parse_known_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments == ["--version"]:
+        print(version("ratejax"))
+        sys.exit()
     sys.unraisablehook = _unless_abandoned  # it stays, as those come even while Python exits
     previous = signal.signal(signal.SIGINT, _interrupted)
     try:
-        _run(chosen.command, rest)
+        _run(arguments)
     finally:
         signal.signal(signal.SIGINT, previous)

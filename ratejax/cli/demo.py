@@ -4,40 +4,24 @@ import io
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from matplotlib.figure import Figure
 
 from ratejax import data as datasets
 from ratejax import plots
-from ratejax.cli.output import print_table
+from ratejax.cli.results import print_metrics
 from ratejax.plots.style import FigureFormat
 from ratejax.runs import Run
 from ratejax.runs.outputs import Outputs
-from ratejax.studies.tables import METRIC_HEADS, number
 from ratejax.training import RunConfig, keep_freed_memory
+from ratejax.training.assembly import assemble
 from ratejax.training.devices import DeviceData
 from ratejax.training.loop import train_together
 from ratejax.training.progress import Progress
-from ratejax.training.trainer import Trainer
 
 _OBJECTIVES = {
     "mean loss": {},
     "regularized": {"objective": "inverse-rate", "lam": 0.5, "overlap": 0.5},
 }
-
-
-def _train(config: RunConfig, data: DeviceData, progress: Progress) -> Run:
-    trainer = Trainer(config, data)
-    train_together([trainer], progress)
-    return trainer.finish()[1]
-
-
-def _cells(runs: list[Run]) -> list[str]:
-    values = {name: [x.metrics["test"][name] for x in runs] for name in runs[0].metrics["test"]}
-    return [
-        number(name, float(np.mean(x)), float(np.std(x, ddof=1)) if len(x) > 1 else np.nan)
-        for name, x in values.items()
-    ]
 
 
 def _figure(results: dict[str, list[Run]]) -> Figure:
@@ -82,15 +66,15 @@ def main(
     with Progress(len(_OBJECTIVES) * seeds, epoch_lines=False) as progress:
         for seed in range(seeds):
             for name, settings in _OBJECTIVES.items():
-                results[name].append(
-                    _train(replace(base, seed=seed, **settings), on_devices, progress)
-                )
+                trainer = assemble(replace(base, seed=seed, **settings), on_devices)
+                train_together([trainer], progress)
+                results[name].append(trainer.finish()[1])
                 progress.say(f"{name}, seed {seed}: done")
 
     sizes = (len(on_devices.labels[split]) for split in ("train", "test"))
     print("Trained on {:,} images and tested on {:,}.".format(*sizes), end=" ")
     print(f"Mean ± standard deviation of {seeds} seeds." if seeds > 1 else "One seed.")
-    print_table(["", *METRIC_HEADS], ([name, *_cells(runs)] for name, runs in results.items()))
+    print_metrics("", {name: [x.metrics["test"] for x in runs] for name, runs in results.items()})
     _figure(results).savefig(figure := io.BytesIO(), format=format)
     outputs.write({file: figure.getvalue()})
     print(f"The held-out rate and inverse-rate curves are in {out / file}")

@@ -1,19 +1,17 @@
 """`ratejax sweep`."""
 
-import argparse
-import re
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import get_args
 
 import jax
+import tyro
 
-from ratejax.cli.output import print_table
+from ratejax.cli.results import print_metrics
+from ratejax.data.dataset import SettingError
 from ratejax.studies import Sweep, presets, run_sweep
 from ratejax.studies.runner import estimate_time
-from ratejax.studies.tables import METRIC_HEADS, metric_cells
 from ratejax.training import keep_freed_memory
 
 _UNITS = {"years": 365 * 86400, "days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
@@ -21,9 +19,13 @@ _UNITS = {"years": 365 * 86400, "days": 86400, "hours": 3600, "minutes": 60, "se
 
 def with_defaults(arguments: list[str]) -> Callable[..., None]:
     """The command, whose flags start from the values of the preset that the arguments name."""
-    parser = argparse.ArgumentParser("ratejax sweep", add_help=False, allow_abbrev=False)
-    parser.add_argument("--preset", choices=get_args(presets.Preset))
-    name = parser.parse_known_args(arguments)[0].preset
+
+    def chosen(preset: presets.Preset | None = None) -> presets.Preset | None:
+        return preset
+
+    name, _ = tyro.cli(
+        chosen, prog="ratejax sweep", args=arguments, return_unknown_args=True, add_help=False
+    )
     return partial(main, sweep=presets.preset(name)) if name else main
 
 
@@ -47,14 +49,11 @@ def _train(sweep: Sweep, out: Path | None, job: int, jobs: int, replicas: int | 
     outcomes = run_sweep(sweep, out, job=job, jobs=jobs, replicas=replicas)
     results = [x.metrics for x in outcomes if x.metrics]
     split = "validation" if sweep.validation or all("validation" in x for x in results) else "test"
-    rows = (
-        [
-            str(x.folder.relative_to(out.expanduser())),
-            *(metric_cells(x.metrics[split]) if x.metrics else [x.status]),
-        ]
+    rows = {
+        str(x.folder.relative_to(out.expanduser())): [x.metrics[split]] if x.metrics else x.status
         for x in outcomes
-    )
-    print_table([f"run, on the {split} set", *METRIC_HEADS], rows)
+    }
+    print_metrics(f"run, on the {split} set", rows)
     print(f"{len(results)} of {len(outcomes)} finished. To compare them: ratejax report {out}")
 
 
@@ -90,8 +89,8 @@ def main(
             _print_estimate(sweep, out, job, jobs)
         else:
             _train(sweep, out, job, jobs, replicas)
-    except ValueError as error:
-        if preset and re.search("`(validation|subset|without)`", str(error)):
+    except SettingError as error:
+        if preset and getattr(presets.preset(preset), error.setting):
             raise ValueError(
                 f"{error} The preset may have set it: give your own value, or unset it with "
                 "--validation None, --subset None or a bare --without."

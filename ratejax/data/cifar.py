@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ratejax.data.dataset import Dataset, Split, checked_dataset, require_memory
+from ratejax.data.checks import checked_dataset
+from ratejax.data.dataset import Dataset, Split
+from ratejax.data.memory import require_memory
 
 
 class _Version(NamedTuple):
@@ -65,12 +67,17 @@ def blank(name: str) -> Dataset:
         split: Split(np.zeros((n, 32, 32, 3), np.uint8), np.arange(n, dtype=np.int32) % classes)
         for split, n in sizes.items()
     }
-    return Dataset(splits, classes)
+    return Dataset(splits, classes, augmentation="crop-flip")
+
+
+def files_in(folder: Path) -> list[Path]:
+    """CIFAR's files in a folder, or else just under it."""
+    paths = [path for path in folder.glob("*.bin") if path.name in _FILES]
+    return paths or [path for path in folder.glob("*/*.bin") if path.name in _FILES]
 
 
 def _from_folder(folder: Path) -> dict[str, bytes]:
-    paths = [path for path in folder.glob("*.bin") if path.name in _FILES]
-    paths = paths or [path for path in folder.glob("*/*.bin") if path.name in _FILES]
+    paths = files_in(folder)
     if len({path.parent for path in paths}) > 1:
         raise ValueError(f"{folder} holds several data sets. Pass one, such as {paths[0].parent}.")
     require_memory(sum(path.stat().st_size for path in paths), folder)
@@ -105,8 +112,8 @@ def read(path: Path) -> Dataset:
     )
     if version is None:
         raise ValueError(
-            f"{path} holds neither CIFAR's .bin files nor a prepared TFDS data set. For CIFAR "
-            "take the binary version: the Python version is pickled, and is never loaded."
+            f"{path} holds no subfolders of images, no prepared TFDS data set and none of CIFAR's "
+            ".bin files. CIFAR's Python version is pickled, and is never loaded."
         )
 
     def records(name: str) -> np.ndarray:

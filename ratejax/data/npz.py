@@ -1,4 +1,4 @@
-"""A user's own arrays."""
+"""A user's own arrays, in a file."""
 
 import itertools
 import zipfile
@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ratejax.data.dataset import Dataset, checked_dataset, require_memory
+from ratejax.data.checks import checked_dataset
+from ratejax.data.dataset import SPLIT_NAMES, Dataset
+from ratejax.data.memory import require_memory
 
-_SPLITS = {"train": "train", "test": "test", "val": "validation"}
-_SPLITS |= dict.fromkeys(["valid", "validation"], "validation")
 _NAMINGS = ("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("{}_x", "{}_y")
+_GROUPS = "groups_{}", "group_{}", "g_{}", "{}_groups", "{}_group", "{}_g"
 
 
 def read(path: Path) -> Dataset:
@@ -31,16 +32,20 @@ def read(path: Path) -> Dataset:
         ) from error
 
     splits = {}
-    for naming, (key, split) in itertools.product(_NAMINGS, _SPLITS.items()):
+    for naming, (key, split) in itertools.product(_NAMINGS, SPLIT_NAMES.items()):
         names = [pattern.format(key) for pattern in naming]
         if found := [arrays[name] for name in names if name in arrays]:
             if len(found) < 2 or split in splits:
                 raise ValueError(f"{path} holds {list(arrays)}. Save one {split} pair: {names}.")
-            splits[split] = tuple(found)
-    if not {"train", "test"} <= set(splits):
+            groups = [arrays[x.format(key)] for x in _GROUPS if x.format(key) in arrays]
+            splits[split] = (*found, *groups)
+    # A test set under other names must not be replaced, in silence, by a share of the training set.
+    if "train" not in splits or ("test" not in splits and any("test" in x for x in arrays)):
         raise ValueError(
             f"{path} holds the arrays {list(arrays)}. Save it with "
             "np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."
         )
-    num_classes = int(arrays["num_classes"].item()) if "num_classes" in arrays else None
-    return checked_dataset(splits, num_classes, path)
+    num_classes, channel_axis = (
+        int(arrays[x].item()) if x in arrays else None for x in ("num_classes", "channel_axis")
+    )
+    return checked_dataset(splits, num_classes, path, channel_axis)

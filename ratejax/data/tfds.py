@@ -1,13 +1,18 @@
 """Image classification sets from TensorFlow Datasets, read without TensorFlow."""
 
+import io
 import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from ratejax.data.dataset import Dataset, checked_dataset, require_memory
+from ratejax.data import images as pictures
+from ratejax.data.checks import checked_dataset
+from ratejax.data.dataset import Dataset
+from ratejax.data.memory import require_memory
+
+_REMEDY = "Prepare it with `tfds build NAME --file_format=array_record`, and pass its folder."
 
 
 def prepared_folder(path: Path) -> Path | None:
@@ -19,44 +24,41 @@ def prepared_folder(path: Path) -> Path | None:
     return found[0].parent if found else None
 
 
-def _builder(source: str | Path) -> Any:
-    import tensorflow_datasets as tfds  # seconds of start-up that other data need not pay
-
-    if isinstance(source, Path):
-        return tfds.builder_from_directory(source)
-    builder = tfds.builder(source, file_format="array_record")
-    builder.download_and_prepare()
+def _builder(tfds: Any, source: str | Path) -> Any:
+    try:
+        if isinstance(source, Path):
+            builder = tfds.builder_from_directory(source)
+        else:
+            builder = tfds.builder(source)
+            # A set that is prepared already keeps its format, which is checked below.
+            if not builder.is_prepared():
+                builder.download_and_prepare(file_format="array_record")
+    # TFDS reports a wrong name, a failed download and a missing package with unrelated types.
+    except Exception as error:
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        if isinstance(error, ImportError):
+            raise ValueError(
+                f"TFDS needs TensorFlow or another package to prepare {source}, though not to read "
+                f"it ({lines[-1]}). Install that, or use a machine that has it. {_REMEDY}"
+            ) from error
+        raise ValueError(
+            f"{source} is not a file, a folder or a TFDS data set that can be prepared here "
+            f"({lines[0]}). Check the name and the network."
+        ) from error
+    if not builder.info.available_file_formats() & tfds.core.FileFormat.with_random_access():
+        raise ValueError(
+            f"{source} is stored as TFRecord, which only TensorFlow reads. Give TFDS another "
+            f"--data_dir. {_REMEDY}"
+        )
     return builder
-
-
-def _resized(image: np.ndarray, size: int) -> np.ndarray:
-    """The image's central square, at size × size."""
-    height, width, _ = image.shape
-    side = min(height, width)
-    box = (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
-    planes = (Image.fromarray(plane) for plane in np.moveaxis(image, -1, 0))
-    resized = (x.resize((size, size), Image.Resampling.BILINEAR, box) for x in planes)
-    return np.stack([np.asarray(x) for x in resized], -1)
 
 
 def read(source: str | Path, image_size: int | None) -> Dataset:
     """The data set of a TFDS name, which is prepared on first use, or in a prepared folder."""
-    try:
-        builder = _builder(source)
-        records = {
-            name: builder.as_data_source(name)
-            for name in ("train", "validation", "test")
-            if name in builder.info.splits
-        }
-    # TFDS reports a wrong name, a failed download and a missing package with unrelated types.
-    except Exception as error:
-        reason = next(iter(str(error).splitlines()), type(error).__name__)
-        raise ValueError(
-            f"{source} is not a file, a folder or a TFDS data set that can be prepared here "
-            f"({reason}). Check the name and the network, or prepare it elsewhere with "
-            "`tfds build NAME --file_format=array_record` and pass its folder."
-        ) from error
+    import tensorflow_datasets  # seconds of start-up that other data need not pay
 
+    tfds: Any = tensorflow_datasets
+    builder = _builder(tfds, source)
     features = dict(builder.info.features.items())
     image_key, label_key = (builder.info.supervised_keys or ("image", "label"))[:2]
     shape = getattr(features.get(image_key), "shape", ())
@@ -67,14 +69,17 @@ def read(source: str | Path, image_size: int | None) -> Dataset:
         shape = image_size, image_size, shape[2] or 3
     if None in shape:
         raise ValueError(f"The images of {source} vary in size. Set `image_size`, such as 32.")
-    # Some sets publish no test split, or none with labels.
-    if "validation" in records and ("test" not in records or records["test"][0][label_key] < 0):
-        records["test"] = records.pop("validation")
-    if not {"train", "test"} <= set(records):
-        raise ValueError(
-            f"{source} has only the splits {list(records)}. Split it into an .npz file."
-        )
     dtype = np.dtype(features[image_key].np_dtype)
+    # Without TensorFlow, TFDS takes a palette's indices for grey, and keeps an alpha channel.
+    encoded = isinstance(features[image_key], tfds.features.Image) and dtype == np.uint8
+    decoders = {image_key: tfds.decode.SkipDecoding()} if encoded else None
+    records = {
+        name: builder.as_data_source(name, decoders=decoders)
+        for name in ("train", "validation", "test")
+        if name in builder.info.splits
+    }
+    if "train" not in records:
+        raise ValueError(f"{source} has no train split, only {list(builder.info.splits)}.")
     require_memory(sum(map(len, records.values())) * math.prod(shape) * dtype.itemsize, source)
 
     def arrays(examples: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -82,13 +87,19 @@ def read(source: str | Path, image_size: int | None) -> Dataset:
         for i in range(len(examples)):
             example = examples[i]
             image, labels[i] = example[image_key], example[label_key]
-            images[i] = _resized(image, image_size) if image_size else image
+            image = pictures.decoded(io.BytesIO(image), shape[2]) if encoded else image
+            images[i] = pictures.resized(image, image_size) if image_size else image
         return images, labels
 
     try:
+        # Some sets publish no test split, or none with labels.
+        if "test" in records and records["test"][0][label_key] < 0:
+            del records["test"]
+        if "validation" in records and "test" not in records:
+            records["test"] = records.pop("validation")
         splits = {name: arrays(examples) for name, examples in records.items()}
     except (RuntimeError, OSError, IndexError) as error:
         raise ValueError(
             f"{source} is truncated or damaged ({error}). Prepare it again."
         ) from error
-    return checked_dataset(splits, num_classes, source)
+    return checked_dataset(splits, num_classes, source, channel_axis=-1)

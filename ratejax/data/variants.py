@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from ratejax.data.dataset import Dataset, Split
+from ratejax.data.dataset import Dataset, SettingError, Split
+
+_TEST_SHARE = 0.2
 
 
 def _random(seed: int, purpose: int) -> np.random.RandomState:
@@ -18,35 +20,50 @@ def _stratified(labels: np.ndarray, count: int, random: np.random.RandomState) -
     return mask
 
 
-def _with_validation(dataset: Dataset, size: float, seed: int) -> Dataset:
+def _from_train(dataset: Dataset, **masks: np.ndarray) -> Dataset:
+    """The data set with these splits made of training examples."""
+    splits = {name: dataset.splits["train"].take(mask) for name, mask in masks.items()}
+    ids = dataset.groups.get("train")
+    groups = {} if ids is None else {name: ids[mask] for name, mask in masks.items()}
+    return dataset._replace(splits=dataset.splits | splits, groups={**dataset.groups, **groups})
+
+
+def _held_out(
+    dataset: Dataset, split: str, setting: str, size: float, random: np.random.RandomState
+) -> Dataset:
     """Hold out a share of the training examples, or a number of them if `size` is over 1."""
-    train = dataset.splits["train"]
-    count = round(size if size >= 1 else size * len(train.labels))
-    if "validation" in dataset.splits:
-        raise ValueError("The data has a validation split of its own; leave `validation` out.")
-    if not 0 < count < len(train.labels) or size == 1 or (size > 1 and size != count):
-        raise ValueError(
-            f"`validation` is {size:g}, of {len(train.labels)} training examples. "
-            "Give a share such as 0.1, or a count over 1 that leaves some on each side."
+    labels = dataset.splits["train"].labels
+    count = round(size if size >= 1 else size * len(labels))
+    if split in dataset.splits:
+        raise SettingError(f"The data has its own {split} split; leave `{setting}` out.", setting)
+    if not 0 < count < len(labels) or size == 1 or (size > 1 and size != count):
+        raise SettingError(
+            f"`{setting}` is {size:g}, of {len(labels)} training examples. "
+            "Give a share such as 0.1, or a count over 1 that leaves some on each side.",
+            setting,
         )
-    held = _stratified(train.labels, count, _random(seed, 0))
-    splits = {"train": train.take(~held), "validation": train.take(held)}
-    return dataset._replace(splits=dataset.splits | splits)
+    held = _stratified(labels, count, random)
+    return _from_train(dataset, train=~held, **{split: held})
 
 
-def _with_subset(dataset: Dataset, count: int, seed: int) -> Dataset:
-    """Keep `count` training examples."""
-    train = dataset.splits["train"]
-    if not 0 < count <= len(train.labels):
-        raise ValueError(f"`subset` must be from 1 to {len(train.labels)}, got {count}.")
-    kept = train.take(_stratified(train.labels, count, _random(seed, 1)))
-    return dataset._replace(splits=dataset.splits | {"train": kept})
+def with_test(dataset: Dataset, share: float | None, seed: int) -> Dataset:
+    """Hold out a test split, unless there is one."""
+    if share is None and "test" in dataset.splits:
+        return dataset
+    share = _TEST_SHARE if share is None else share
+    return _held_out(dataset, "test", "test_share", share, _random(seed, 4))
 
 
 def sized(dataset: Dataset, validation: float | None, subset: int | None, seed: int) -> Dataset:
-    """Hold out any validation split, and then keep any subset."""
-    dataset = _with_validation(dataset, validation, seed) if validation else dataset
-    return dataset if subset is None else _with_subset(dataset, subset, seed)
+    """Hold out any validation split, and then keep any subset of the training examples."""
+    if validation:
+        dataset = _held_out(dataset, "validation", "validation", validation, _random(seed, 0))
+    if subset is None:
+        return dataset
+    labels = dataset.splits["train"].labels
+    if not 0 < subset <= len(labels):
+        raise SettingError(f"`subset` must be from 1 to {len(labels)}, got {subset}.", "subset")
+    return _from_train(dataset, train=_stratified(labels, subset, _random(seed, 1)))
 
 
 def with_random_labels(dataset: Dataset, seed: int) -> Dataset:
@@ -58,6 +75,8 @@ def with_random_labels(dataset: Dataset, seed: int) -> Dataset:
 
 def with_permuted_pixels(dataset: Dataset, seed: int) -> Dataset:
     """Move the pixels of every image, in every split, by one permutation."""
+    if len(dataset.image_shape) == 1:
+        raise ValueError("A table has no pixels to permute; leave `permute_pixels` out.")
     height, width, channels = dataset.image_shape
     order = _random(seed, 3).permutation(height * width)
     splits = {
@@ -66,4 +85,4 @@ def with_permuted_pixels(dataset: Dataset, seed: int) -> Dataset:
         )
         for name, (images, labels) in dataset.splits.items()
     }
-    return dataset._replace(splits=splits)
+    return dataset._replace(splits=splits, augmentation="none")

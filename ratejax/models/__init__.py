@@ -2,10 +2,10 @@
 
 from functools import partial
 
+import jax
 from flax import nnx
 
 from ratejax.models.inception import inception
-from ratejax.models.layers import Shape
 from ratejax.models.mobilenet import mobilenet
 from ratejax.models.repvgg import repvgg
 from ratejax.models.resnet import resnet
@@ -48,7 +48,7 @@ def create(
     *,
     num_classes: int,
     rngs: nnx.Rngs,
-    input_shape: Shape = (32, 32, 3),
+    input_shape: tuple[int, ...] = (32, 32, 3),
     width: float | None = None,
 ) -> nnx.Sequential:
     """A new model, in training mode. Call its `eval()` before predicting.
@@ -57,7 +57,7 @@ def create(
         name: One of `NAMES`.
         num_classes: The number of logits.
         rngs: The source of initial weights and dropout.
-        input_shape: The images' height, width and channels.
+        input_shape: The images' height, width and channels. `mlp` takes any shape.
         width: For `lenet`, the factor on its channels.
 
     Examples:
@@ -70,5 +70,15 @@ def create(
         raise ValueError(f"There is no model {name!r}. Choose from: {', '.join(NAMES)}.")
     if width is not None and name != "lenet":
         raise ValueError(f"Only lenet takes a `width`; leave it out for {name}.")
+    if len(input_shape) != 3 and name != "mlp":
+        raise ValueError(
+            f"{name} needs images (height, width, channels), got {tuple(input_shape)}. For the "
+            "rows of a table, set `model` to mlp."
+        )
     build = _BUILDERS[name] if width is None else partial(lenet, width)
     return build(input_shape, num_classes, rngs)
+
+
+def count_parameters(*modules: object) -> int:
+    """The number of trainable parameters."""
+    return sum(x.size for x in jax.tree.leaves(nnx.state(modules, nnx.Param)))

@@ -16,7 +16,7 @@ from jax import Array
 
 from ratejax.models.cpu_convolution import convolve
 
-Shape = tuple[int, int, int]  # height, width, channels
+Shape = tuple[int, ...]  # height, width, channels
 Initializer = Callable[[Array, Sequence[int]], Array]
 
 
@@ -60,7 +60,7 @@ class Affine(nnx.Module):
 
 
 class Dense(Affine):
-    """A dense layer. It computes in float32, which logits need."""
+    """A dense layer. It computes in full float32, which logits need, also on accelerators."""
 
     def __init__(
         self, inputs: int, outputs: int, rngs: nnx.Rngs, init: Initializer | None = None
@@ -68,7 +68,7 @@ class Dense(Affine):
         super().__init__((inputs, outputs), True, init, rngs)
 
     def __call__(self, x: Array) -> Array:
-        return self._add_bias(x @ self.kernel[...])
+        return self._add_bias(jnp.matmul(x, self.kernel[...], precision="highest"))
 
 
 class Conv(Affine):

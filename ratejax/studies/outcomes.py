@@ -9,9 +9,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ratejax import runs
-from ratejax.analysis.metrics import Metrics, metrics
+from ratejax.analysis.metrics import metrics
 from ratejax.analysis.temperature import fit_temperature
-from ratejax.studies.plan import read_plan
+from ratejax.runs.files import local_path
+from ratejax.runs.formats import CONFIG, DIVERGED, HISTORY, PLAN, SUMMARY
+from ratejax.runs.plan import read_plan
 from ratejax.training.config import RunConfig
 
 Status = Literal["finished", "diverged", "busy", "missing", "damaged"]
@@ -37,18 +39,15 @@ class Outcome(NamedTuple):
 
 def outcome(folder: Path, config: RunConfig) -> Outcome:
     """One run's outcome, from its small files."""
-    if (folder / runs.SUMMARY).exists():
+    if (folder / SUMMARY).exists():
         return Outcome(folder, config, "finished", runs.read_summary(folder)["metrics"])
-    if (folder / runs.DIVERGED).exists():
+    if (folder / DIVERGED).exists():
         return Outcome(folder, config, "diverged", None)
-    return Outcome(folder, config, "busy" if (folder / runs.CONFIG).exists() else "missing", None)
+    return Outcome(folder, config, "busy" if (folder / CONFIG).exists() else "missing", None)
 
 
 def _with_scaling(folder: Path, found: dict[str, dict[str, Any]]) -> dict[str, dict[str, float]]:
-    found = {
-        split: {name: float(found[split][name]) for name in Metrics._fields}
-        for split in ("train", *["validation"] * ("validation" in found), "test")
-    }
+    found = {split: {name: float(x) for name, x in own.items()} for split, own in found.items()}
     # Without a validation split or its logits, the other metrics still stand.
     with suppress(ValueError, FileNotFoundError):
         logits, labels = (runs.read_arrays(folder, x, _HELD_OUT) for x in ("logits", "labels"))
@@ -66,24 +65,33 @@ def _with_scaling(folder: Path, found: dict[str, dict[str, Any]]) -> dict[str, d
 def _read(folder: Path, planned: RunConfig | None) -> Outcome:
     config = planned
     try:
-        if config is None or (folder / runs.CONFIG).exists() or (folder / runs.SUMMARY).exists():
+        if config is None or (folder / CONFIG).exists() or (folder / SUMMARY).exists():
             config = RunConfig(**runs.read_description(folder)["config"])
         found = outcome(folder, config)
         return found._replace(metrics=found.metrics and _with_scaling(folder, found.metrics))
     except (ValueError, OSError, KeyError, TypeError) as error:
         if config is None:
-            cause = str(error).partition(". ")[0]
             raise ValueError(
-                f"Cannot read the run in {folder} ({cause}). Move it out of the sweep's folder."
+                f"Cannot read the run in {folder}. Move it out of the sweep's folder. ({error})"
             ) from error
         return Outcome(folder, config, "damaged", None)
+
+
+def _planned(out: Path) -> dict[Path, RunConfig]:
+    stored = read_plan(out).runs
+    try:
+        return {out / path: RunConfig(**config) for path, config in stored.items()}
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{out / PLAN} has unknown settings. Upgrade ratejax. ({error})"
+        ) from error
 
 
 def _walk(root: Path) -> Iterator[tuple[Path, bool]]:
     """Each folder once, however it is linked, and whether it is a run's."""
     seen = set()
     for path, below, files in os.walk(root, followlinks=True):
-        is_run = runs.CONFIG in files and (runs.HISTORY in files or "losses.npz" in files)
+        is_run = CONFIG in files and (HISTORY in files or "losses.npz" in files)
         if is_new := (real := os.path.realpath(path)) not in seen:
             seen.add(real)
             yield Path(path), is_run
@@ -102,17 +110,14 @@ def read_sweep(folder: str | Path) -> list[Outcome]:
     Returns:
         An `Outcome` for each run.
     """
-    root = Path(folder).expanduser().resolve()
+    root = local_path(folder).resolve()
     if not root.is_dir():
         raise FileNotFoundError(f"There is no folder {folder}. Pass a sweep's `--out`.")
     folders = dict(_walk(root))
     # A run lies four folders under its plan.
     plans = [*reversed(root.parents[:4]), *(path for path, run in folders.items() if not run)]
     planned: dict[Path, RunConfig | None] = {
-        out / path: config
-        for out in plans
-        for path, config in read_plan(out).items()
-        if (out / path).is_relative_to(root)
+        path: x for out in plans for path, x in _planned(out).items() if path.is_relative_to(root)
     }
     planned |= {path: None for path, run in folders.items() if run and path not in planned}
     if not planned:

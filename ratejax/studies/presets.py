@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ratejax import models
 from ratejax.studies.sweep import Sweep
-from ratejax.training.config import SETTINGS
+from ratejax.training.objectives import SETTINGS
 
 Preset = Literal["talk", "ablation", "cpu"]
 
@@ -22,6 +22,7 @@ _PRESETS: dict[Preset, Sweep] = {
     "ablation": Sweep(
         data=("cifar10",),
         objective=("mean", "inverse-rate"),
+        overlap=(0.5,),
         without=("weight-decay", "augmentation"),
         seed=(0, 1, 2),
         validation=5000.0,

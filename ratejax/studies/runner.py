@@ -1,9 +1,9 @@
 """Train the runs of a sweep that are not yet done, or estimate their time."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,79 +12,81 @@ import jax
 from flax import nnx
 
 from ratejax import data as datasets
-from ratejax.data import Dataset, cifar, variants
+from ratejax.data import cifar
+from ratejax.data.dataset import SettingError
+from ratejax.runs.files import local_path
+from ratejax.runs.folder import RunFolder
+from ratejax.runs.locks import InUseError
+from ratejax.runs.plan import Plan, extend_plan, read_plan
 from ratejax.studies.outcomes import Outcome, outcome
-from ratejax.studies.plan import extend_plan
 from ratejax.studies.selection import grouped
-from ratejax.studies.sweep import Sweep
-from ratejax.studies.timing import Timer
-from ratejax.training.classifier import named_network
-from ratejax.training.config import RunConfig
+from ratejax.studies.sweep import DEFAULTS, Sweep
+from ratejax.studies.timing import Timer, faster_together
+from ratejax.training.assembly import assemble, first_network, settled
+from ratejax.training.config import RunConfig, completed
 from ratejax.training.devices import DeviceData
-from ratejax.training.folder import FolderInUseError, require_same_run
-from ratejax.training.loop import faster_together, train_together
+from ratejax.training.loop import train_together
 from ratejax.training.progress import Progress
-from ratejax.training.trainer import Trainer
 
 _REPLICAS_TRIED = 8
-_Runs = list[tuple[Path, RunConfig]]
+_Runs = dict[str, RunConfig]  # under their folders' relative paths
 
 
-def _part(sweep: Sweep, out: Path, job: int, jobs: int) -> dict[str, _Runs]:
-    """A job's runs on each data set."""
+def _part(planned: _Runs, job: int, jobs: int) -> dict[str, list[str]]:
+    """A job's runs on each data set. Neighbours share compiled code, so it takes a stretch."""
     if not 0 <= job < jobs:
         raise ValueError(f"`job` counts from 0 to `jobs` - 1, got {job} of {jobs}.")
-    planned = [(out / path, config) for path, config in sweep.runs().items()]
-    # Neighbours share compiled code, so a job takes a stretch of them.
-    planned = planned[len(planned) * job // jobs : len(planned) * (job + 1) // jobs]
-    return grouped(planned, lambda run: run[1].data)
+    paths = list(planned)[len(planned) * job // jobs : len(planned) * (job + 1) // jobs]
+    return grouped(paths, lambda path: planned[path].data)
 
 
-def _unfinished(planned: _Runs, dataset: Dataset, sha256: str | None) -> _Runs:
-    """The runs that are left. Whatever would stop one of them later stops the sweep now."""
-    data = {
-        "sha256": sha256,
-        "image_shape": dataset.image_shape,
-        "num_classes": dataset.num_classes,
-    }
-    for folder, config in planned:
-        settings = dataclasses.asdict(config.resolved(jax.default_backend()))
-        require_same_run(folder, {"config": settings, "data": data})
-        config.require_unsaturated(min(config.batch_size, len(dataset.splits["train"].labels)))
-    left = [run for run in planned if outcome(*run).status in ("missing", "busy")]
-    for config in {(config.model, config.width): config for _, config in left}.values():
-        nnx.eval_shape(lambda c=config: named_network(dataclasses.asdict(c), data))
-    return left
+def _checked(planned: _Runs, source: str, data: DeviceData, out: Path) -> _Runs:
+    """The settled runs on a data set. Whatever would stop one later stops the sweep now."""
+    runs = {k: settled(x, data, RunFolder(out / k)) for k, x in planned.items() if x.data == source}
+    if len(set(runs.values())) < len(runs):
+        raise SettingError(
+            f"The runs on {source} have no augmentation or no weight decay to go without. Set it, "
+            "or take it out of `without`.",
+            "without",
+        )
+    for path, config in runs.items():
+        RunFolder(out / path).same_run(
+            {"config": asdict(config), "data": data.description}, completed
+        )
+    for config in {(x.model, x.width): x for x in _left(runs, list(runs), out).values()}.values():
+        nnx.eval_shape(lambda config=config: first_network(config, data))
+    return runs
 
 
-def _groups(left: _Runs, data: DeviceData, replicas: int | None) -> Iterator[_Runs]:
+def _left(runs: _Runs, paths: list[str], out: Path) -> _Runs:
+    return {x: runs[x] for x in paths if outcome(out / x, runs[x]).status in ("missing", "busy")}
+
+
+def _groups(left: _Runs, data: DeviceData, replicas: int | None) -> Iterator[list[str]]:
     """The runs that train together."""
 
-    def program(run: tuple[Path, RunConfig]) -> tuple:
-        config = run[1]
-        return config.model, config.width, config.augmentation, config.objective, *config.settings()
+    def program(path: str) -> tuple:
+        x = left[path]
+        return x.model, x.width, x.augmentation, x.precision, x.objective, *x.settings()
 
     for _, group in itertools.groupby(left, program):
         alike, size = list(group), replicas or 1
         if replicas is None and data.platform != "cpu" and len(alike) > 1:
-            tried = [Trainer(config, data) for _, config in alike[:_REPLICAS_TRIED]]
-            size = len(tried) if faster_together(tried) else 1
-            del tried
+            tried = alike[:_REPLICAS_TRIED]
+            size = len(tried) if faster_together([assemble(left[x], data) for x in tried]) else 1
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
-def _train_group(group: _Runs, data: DeviceData, progress: Progress) -> None:
+def _train_group(group: dict[Path, RunConfig], data: DeviceData, progress: Progress) -> None:
     with ExitStack() as stack:
         trainers = []
-        for folder, config in group:
-            trainer = stack.enter_context(closing(Trainer(config, data)))
+        for folder, config in group.items():
             try:
-                trainer.open(folder)
-            except FolderInUseError:
-                progress.skip(1)
-            else:
+                trainers.append(assemble(config, data, RunFolder(folder)))
+                stack.callback(trainers[-1].close)
                 progress.say(str(folder))
-                trainers.append(trainer)
+            except InUseError:
+                progress.skip(1)
         if trainers:
             train_together(trainers, progress)
         for trainer in trainers:
@@ -119,18 +121,22 @@ def run_sweep(
     """
     if replicas is not None and replicas < 1:
         raise ValueError(f"`replicas` must be at least 1, got {replicas}.")
-    out = Path(out).expanduser()
-    load = lru_cache(1)(lambda source: datasets.load(source, **sweep.data_options()))
-    part = _part(sweep, out, job, jobs)
-    left = {x: _unfinished(runs, load(x), load(x).fingerprint()) for x, runs in part.items()}
-    extend_plan(out, {k: x.resolved(jax.default_backend()) for k, x in sweep.runs().items()})
+    out = local_path(out)
+    load = lru_cache(1)(lambda source: DeviceData(datasets.load(source, **sweep.data_options())))
+    planned = sweep.runs(read_plan(out).defaults)
+    part = _part(planned, job, jobs)
+    runs = {
+        k: x for source in part for k, x in _checked(planned, source, load(source), out).items()
+    }
+    # The default augmentation of other jobs' data is known only to a job that has read it.
+    everyone_s = {k: asdict(x.resolved(jax.default_backend(), None)) for k, x in planned.items()}
+    extend_plan(out, Plan(everyone_s, DEFAULTS), {k: asdict(x) for k, x in runs.items()})
+    left = {source: _left(runs, paths, out) for source, paths in part.items()}
     with Progress(sum(map(len, left.values())), shown=progress, epoch_lines=False) as shown:
         for source in filter(left.get, left):
-            data = DeviceData(load(source))
-            load.cache_clear()
-            for together in _groups(left[source], data, replicas):
-                _train_group(together, data, shown)
-    outcomes = (outcome(*run) for runs in part.values() for run in runs)
+            for together in _groups(left[source], load(source), replicas):
+                _train_group({out / x: planned[x] for x in together}, load(source), shown)
+    outcomes = (outcome(out / x, runs[x]) for paths in part.values() for x in paths)
     # This process has trained all that it could lock, so another has just begun on the rest.
     return [x._replace(status="busy") if x.status == "missing" else x for x in outcomes]
 
@@ -139,13 +145,12 @@ def estimate_time(sweep: Sweep, out: Path | None, job: int, jobs: int) -> tuple[
     """How many runs a job has left, and about how many seconds they take. It writes nothing."""
     timer, count, seconds = Timer(), 0, 0.0
     with TemporaryDirectory() as empty:
-        for source, runs in _part(sweep, Path(out or empty).expanduser(), job, jobs).items():
-            if source in cifar.VERSIONS:
-                dataset = variants.sized(cifar.blank(source), sweep.validation, sweep.subset, 0)
-                left = _unfinished(runs, dataset, None)
-            else:
-                dataset = datasets.load(source, **sweep.data_options())
-                left = _unfinished(runs, dataset, dataset.fingerprint())
-            count += len(left)
-            seconds += timer.seconds([config for _, config in left], dataset)
+        out = local_path(out or empty)
+        planned = sweep.runs(read_plan(out).defaults)
+        for source, paths in _part(planned, job, jobs).items():
+            blank = source in cifar.VERSIONS and cifar.blank(source)
+            data = DeviceData(datasets.load(blank or source, **sweep.data_options()))
+            data.description |= {"sha256": None} if blank else {}
+            left = _left(_checked(planned, source, data, out), paths, out)
+            count, seconds = count + len(left), seconds + timer.seconds(list(left.values()), data)
     return count, seconds

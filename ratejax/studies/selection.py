@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Literal, NamedTuple, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from scipy.special import stdtrit
@@ -12,9 +12,15 @@ from scipy.special import stdtrit
 from ratejax.runs import read_description
 from ratejax.studies.outcomes import Outcome
 from ratejax.studies.sweep import data_name, model_name, setting_name
-from ratejax.training.config import Objective, Recipe, RunConfig
+from ratejax.studies.tables import METRICS
+from ratejax.training.config import Recipe, RunConfig
+from ratejax.training.objectives import OBJECTIVES
 
-Criterion = Literal["nll", "top1", "top5", "variance", "ece", "scaled_nll", "scaled_ece"]
+CONTESTED = [metric for metric in METRICS if metric != "temperature"]
+if TYPE_CHECKING:
+    Criterion = str
+else:
+    Criterion = Literal[*CONTESTED]
 _RECIPE = [x.name for x in dataclasses.fields(Recipe) if x.name != "evaluate_every"]
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key", bound=Hashable)
@@ -69,7 +75,7 @@ class Setting(NamedTuple):
 
     def cost(self, split: str, metric: str) -> float:
         """A metric's mean over seeds, signed so that less is better."""
-        return float(np.mean(self.values(split, metric))) * (-1 if metric.startswith("top") else 1)
+        return float(np.mean(self.values(split, metric))) * (-1 if METRICS[metric].accuracy else 1)
 
 
 class Method(NamedTuple):
@@ -83,7 +89,7 @@ class Method(NamedTuple):
     data: str
     model: str
     recipe: tuple[tuple[str, Any], ...]
-    objective: Objective
+    objective: str
     settings: list[Setting]
     chosen: Setting | None
 
@@ -159,14 +165,14 @@ def _recipes(runs: list[Outcome]) -> dict[tuple[tuple[str, Any], ...], list[Outc
 
 def methods(outcomes: list[Outcome], criterion: Criterion) -> list[Method]:
     """The methods of a sweep. Test metrics play no part in choosing their settings."""
-    if criterion not in get_args(Criterion):
-        raise ValueError(f"`select` must be one of {get_args(Criterion)}, got {criterion!r}.")
+    if criterion not in CONTESTED:
+        raise ValueError(f"`select` must be one of {CONTESTED}, got {criterion!r}.")
     found = []
     pairs = grouped(outcomes, lambda x: (_data(x), model_name(x.config)))
     for (data, model), on_pair in pairs.items():
         for recipe, runs in _recipes(on_pair).items():
             _require_comparable(runs)
-            for objective in get_args(Objective):
+            for objective in dict.fromkeys([*OBJECTIVES, *(x.config.objective for x in runs)]):
                 own = (run for run in runs if run.config.objective == objective)
                 by_setting = grouped(own, lambda x: tuple(sorted(x.config.settings().items())))
                 if settings := [Setting(by_setting[key]) for key in sorted(by_setting)]:

@@ -3,17 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, get_args
 
 from ratejax.analysis.temperature import LIMIT
 from ratejax.studies.outcomes import Outcome, Status
-from ratejax.studies.selection import Criterion, Method, Setting, grouped, interval, on_shared_seeds
+from ratejax.studies.selection import CONTESTED, Method, Setting, grouped, interval, on_shared_seeds
 from ratejax.studies.tables import METRICS, Table, number
 
-_CONTESTED = [metric for metric in METRICS if metric != "temperature"]
 _COLUMNS = [("train", "nll"), *((x, metric) for x in ("validation", "test") for metric in METRICS)]
 _TIE = 1e-6  # what float32 metrics may differ by through rounding
-WIN_COLUMNS = "data", "recipe", "objective", "models", "compared", "provisional", *_CONTESTED
+WIN_COLUMNS = "data", "recipe", "objective", "models", "compared", "provisional", *CONTESTED
 Record = dict[str, Any]
 
 
@@ -53,7 +53,7 @@ def win_records(methods: list[Method]) -> list[Record]:
         provisional = sum(not (x.complete and base.complete) for x, base in compared)
         values = data, named(recipe), objective, len(group), len(compared), provisional
         record: Record = dict(zip(WIN_COLUMNS, values, strict=False))
-        for metric in _CONTESTED:
+        for metric in CONTESTED:
             wins = [_wins(*pair, metric) for pair in compared]
             record[metric] = wins.count(True) if wins and None not in wins else None
         records.append(record)
@@ -67,7 +67,7 @@ def _table(title: str, caption: str, rows: list[dict[str, str]], labels: Iterabl
     return Table(title, caption, heads, cells, len(set(heads) & set(labels)))
 
 
-def wins_table(records: list[Record], criterion: Criterion) -> Table:
+def wins_table(records: list[Record], criterion: str) -> Table:
     """The published table of wins."""
     rows = []
     for x in records:
@@ -75,14 +75,15 @@ def wins_table(records: list[Record], criterion: Criterion) -> Table:
         labels = {name: x[name] for name in ("data", "recipe", "objective")}
         labels["remark"] = ", ".join(f"{n} {what}" for what, n in gaps.items() if n)
         wins = {
-            METRICS[m][0]: "" if x[m] is None else f"{x[m]}/{x['compared']}" for m in _CONTESTED
+            METRICS[m].head: "" if x[m] is None else f"{x[m]}/{x['compared']}" for m in CONTESTED
         }
         rows.append(labels | wins)
     caption = (
         "The models on which an objective beats the mean loss on the test set, in the mean over "
-        f"the seeds that both have, at its setting with the best validation {METRICS[criterion][0]}"
-        ". A tie, or a setting with a diverged seed, is no win. A model is compared once both "
-        "sides have a chosen setting with a result, and is provisional while runs are left."
+        f"the seeds that both have, at its setting with the best validation "
+        f"{METRICS[criterion].head}. A tie, or a setting with a diverged seed, is no win. A model "
+        "is compared once both sides have a chosen setting with a result, and is provisional "
+        "while runs are left."
     )
     return _table("Wins against the mean loss", caption, rows, list(rows[0])[:4])
 
@@ -104,7 +105,7 @@ def _labels(method: Method, setting: Setting | None, remark: str) -> dict[str, s
 
 
 def _row(method: Method, setting: Setting | None, remark: str, split: str) -> dict[str, str]:
-    cells = {head: _cell(setting, split, metric) for metric, (head, *_) in METRICS.items()}
+    cells = {x.head: _cell(setting, split, metric) for metric, x in METRICS.items()}
     temperatures = setting.values(split, "temperature") if setting else []
     if any(abs(math.log(x)) > 0.999 * math.log(LIMIT) for x in temperatures):
         cells["T"] += " (at its limit)"
@@ -164,6 +165,7 @@ def setting_record(method: Method, setting: Setting) -> Record:
 def run_record(method: Method, run: Outcome) -> Record:
     """A run's settings and metrics. It names no path."""
     record = dataclasses.asdict(run.config) | {"data": method.data, "status": run.status}
+    record["init_from"] = run.config.init_from and Path(run.config.init_from).name
     found = run.metrics or {}
     for split, metric in [("train", "top1"), *_COLUMNS]:
         value = found.get(split, {}).get(metric)

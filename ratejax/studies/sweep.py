@@ -2,25 +2,29 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ratejax.training.config import OBJECTIVE_SETTINGS, SETTINGS, Objective, Recipe, RunConfig
+from ratejax.training.config import ObjectiveName, Recipe, RunConfig, setting_fields
+from ratejax.training.objectives import OBJECTIVES, SETTINGS, Objective
 
 Ablation = Literal["weight-decay", "augmentation"]
 _SWITCHED_OFF: dict[Ablation, tuple[str, Any]] = {
     "weight-decay": ("weight_decay", 0.0),
     "augmentation": ("augmentation", "none"),
 }
+Defaults = Mapping[str, Mapping[str, float | None]]  # of each objective's settings
+DEFAULTS = {k: {name: x.default for name, x in v.settings.items()} for k, v in OBJECTIVES.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sweep(Recipe):
+class Sweep(setting_fields(tuple[float, ...], ()), Recipe):
     """A recipe, and the values to try of the other fields of `RunConfig`.
 
-    Each objective is crossed only with the settings that it uses.
+    Each objective is crossed only with the settings that it uses. Values of a setting that replaces
+    another, as `s` does `lam`, are tried beside the other's.
 
     Examples:
         >>> sweep = Sweep(objective=("mean", "inverse-rate"), lam=(0.1, 1.0), seed=(0, 1))
@@ -34,24 +38,8 @@ class Sweep(Recipe):
     """Names of models."""
     width: tuple[float, ...] = ()
     """Widths of lenet."""
-    objective: tuple[Objective, ...] = ("mean",)
+    objective: tuple[ObjectiveName, ...] = ("mean",)
     """Objectives."""
-    lam: tuple[float, ...] = ()
-    """Values of λ."""
-    s: tuple[float, ...] = ()
-    """Divergences. For inverse-rate they are tried beside the values of λ."""
-    overlap: tuple[float, ...] = ()
-    """Values of ρ."""
-    decay: tuple[float, ...] = ()
-    """Decays, for the runs with an s."""
-    smoothing: tuple[float, ...] = ()
-    """Amounts of label smoothing."""
-    gamma: tuple[float, ...] = ()
-    """Exponents of focal loss."""
-    strength: tuple[float, ...] = ()
-    """Strengths of cross-view."""
-    blend: tuple[float, ...] = ()
-    """Blends of cross-view's second view."""
     seed: tuple[int, ...] = (0,)
     """Seeds."""
     fixed_lam: bool = False
@@ -64,34 +52,43 @@ class Sweep(Recipe):
         values = getattr(self, name)
         return (values,) if isinstance(values, (str, Path, int, float)) else tuple(values)
 
-    def axes(self, objective: Objective) -> list[str]:
+    def axes(self, objective: str, kept: Defaults | None = None) -> list[str]:
         """The settings whose values an objective tries."""
+        had = DEFAULTS | dict(kept or {})
+        # In a begun sweep, a flag goes on serving just the objectives that it served then.
+        taken = {name for x in self.values("objective") for name in had.get(x, ())}
+        names = [x for x in DEFAULTS.get(objective, ()) if x in had[objective] or x not in taken]
         fixed = objective == "inverse-rate" and self.fixed_lam
-        return ["lam", "overlap"] if fixed else list(OBJECTIVE_SETTINGS.get(objective, ()))
+        return [x for x in names if not (fixed and x in ("s", "decay"))]
 
     def _crossed(self, *names: str) -> Iterator[dict[str, Any]]:
         names = tuple(name for name in names if self.values(name))
         for values in itertools.product(*map(self.values, names)):
             yield dict(zip(names, values, strict=True))
 
-    def _settings(self, objective: Objective) -> Iterator[dict[str, Any]]:
-        if not {"lam", "s"} <= set(axes := self.axes(objective)):
-            yield from self._crossed(*axes)
-            return
-        if self.values("lam") or not self.values("s"):
-            yield from self._crossed("lam", "overlap")
-        if self.values("s"):
-            yield from self._crossed("s", "overlap", "decay")
+    def _settings(self, objective: str, kept: Defaults) -> Iterator[dict[str, Any]]:
+        known = OBJECTIVES.get(objective, Objective()).settings
+        given = [name for name in self.axes(objective, kept) if self.values(name)]
+        rivals = [(name, known[name].replaces) for name in given if known[name].replaces in given]
+        for left_out in itertools.product(*rivals):
+            names = [name for name in given if name not in left_out]
+            present = {None, *names, *(k for k, x in known.items() if x.default is not None)}
+            for chosen in self._crossed(*(x for x in names if known[x].needs in present)):
+                usual = RunConfig(objective=objective, **chosen).settings()
+                yield {k: x for k, x in kept.get(objective, {}).items() if k in usual} | chosen
 
-    def runs(self) -> dict[str, RunConfig]:
-        """Each run under its folder's relative path. Runs that share compiled code are adjacent."""
+    def runs(self, kept: Defaults | None = None) -> dict[str, RunConfig]:
+        """Each run under its folder's relative path. Runs that share compiled code are adjacent.
+
+        A sweep that has begun passes the defaults that it `kept`.
+        """
         recipe = {field.name: getattr(self, field.name) for field in dataclasses.fields(Recipe)}
         configs = [
             RunConfig(**recipe, **choice, **width, objective=objective, **settings, **seed)
             for choice in self._crossed("data", "model")
             for width in (self._crossed("width") if choice.get("model") == "lenet" else [{}])
             for objective in self.values("objective")
-            for settings in self._settings(objective)
+            for settings in self._settings(objective, kept or {})
             for seed in self._crossed("seed")
         ]
         for name in "data", "model", "objective", "seed":
@@ -120,15 +117,11 @@ class Sweep(Recipe):
         """Runs of one recipe and their variants, each with the suffix of its model's folder."""
         variants = [("", config) for config in configs]
         for part, (field, off) in _SWITCHED_OFF.items():
-            if part not in self.values("without"):
-                continue
-            if getattr(configs[0].resolved("cpu"), field) == off:
-                raise ValueError(
-                    f"The runs on {configs[0].data} have no {part} to go without. Set `{field}`, "
-                    f"or take {part} out of `without`."
-                )
-            change = {field: off}
-            variants += [(f"{x}-no-{part}", dataclasses.replace(y, **change)) for x, y in variants]
+            if part in self.values("without"):
+                change = {field: off}
+                variants += [
+                    (f"{x}-no-{part}", dataclasses.replace(y, **change)) for x, y in variants
+                ]
         return variants
 
 

@@ -7,20 +7,15 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ratejax.analysis.metrics import Metrics
+from ratejax.training import metrics
+from ratejax.training.metrics import Metric
 
-# Each metric's heading, unit and decimals.
-METRICS = {
-    "top1": ("top-1 %", 100, 2),
-    "top5": ("top-5 %", 100, 2),
-    "nll": ("NLL", 1, 4),
-    "variance": ("variance", 1, 3),
-    "ece": ("ECE", 1, 4),
-    "temperature": ("T", 1, 2),
-    "scaled_nll": ("NLL at T", 1, 4),
-    "scaled_ece": ("ECE at T", 1, 4),
+# A report adds these to a run's own, from its validation logits.
+METRICS = metrics.METRICS | {
+    "temperature": Metric("T", digits=2),
+    "scaled_nll": Metric("NLL at T"),
+    "scaled_ece": Metric("ECE at T"),
 }
-METRIC_HEADS = [METRICS[name][0] for name in Metrics._fields]
 _LATEX = {character: rf"\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -55,14 +50,9 @@ class Table(NamedTuple):
 
 def number(metric: str, value: float, spread: float = math.nan) -> str:
     """A metric in its unit, and its spread unless that is NaN."""
-    _, unit, digits = METRICS[metric]
+    unit, digits = 100 if METRICS[metric].accuracy else 1, METRICS[metric].digits
     values = [value * unit] if math.isnan(spread) else [value * unit, spread * unit]
     return " ± ".join(f"{x:.{digits}f}" if x < 1e5 else f"{x:.2e}" for x in values)
-
-
-def metric_cells(metrics: dict[str, float]) -> list[str]:
-    """A row under `METRIC_HEADS`."""
-    return [number(name, metrics[name]) for name in Metrics._fields]
 
 
 def _one_line(text: str) -> str:

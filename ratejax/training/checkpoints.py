@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
-Arrays = dict[str, np.ndarray]
+from ratejax.runs.formats import CHECKPOINTS, Arrays, sealed, upgrade_checkpoint
 
 
 def _is_key(x: Any) -> bool:
@@ -19,29 +19,24 @@ def _name(path: tuple) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """Each leaf under its path."""
+    return {_name(path): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
 def to_arrays(tree: Any) -> Arrays:
     """A copy of each leaf under its path, so that a checkpoint depends on no Python class."""
-    return {
-        _name(path): np.array(jax.random.key_data(x) if _is_key(x) else x)
-        for path, x in jax.tree.leaves_with_path(tree)
-    }
-
-
-def shapes(tree: Any) -> dict[str, tuple[int, ...]]:
-    """The shape of each leaf under its path."""
-    return {_name(path): x.shape for path, x in jax.tree.leaves_with_path(tree)}
+    leaves = named_leaves(tree).items()
+    return {name: np.array(jax.random.key_data(x) if _is_key(x) else x) for name, x in leaves}
 
 
 def from_arrays(template: Any, arrays: dict[str, Any]) -> Any:
     """A tree like `template`, with the leaves that `arrays` has under its paths."""
 
     def leaf(path: tuple, like: Any) -> Any:
-        array = arrays[_name(path)]
-        return (
-            jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
-            if _is_key(like)
-            else array
-        )
+        if _is_key(like):
+            return jax.random.wrap_key_data(arrays[_name(path)], impl=jax.random.key_impl(like))
+        return arrays[_name(path)]
 
     return jax.tree.map_with_path(leaf, template)
 
@@ -57,22 +52,23 @@ def _manager(folder: Path, **options: Any) -> ocp.CheckpointManager:
     return ocp.CheckpointManager(folder.resolve(), options=settings, item_handlers=handler)
 
 
-def save(folder: Path, epoch: int, arrays: Arrays) -> None:
-    """Write a checkpoint, and only then delete the one before it."""
-    folder.mkdir(exist_ok=True)
-    with _manager(folder, max_to_keep=1, cleanup_tmp_directories=True) as manager:
-        manager.save(epoch, args=ocp.args.StandardSave(arrays))  # pyright: ignore
+def save(run: Path, epoch: int, arrays: Arrays) -> None:
+    """Write a checkpoint in a run's folder, and only then delete the one before it."""
+    (run / CHECKPOINTS).mkdir(exist_ok=True)
+    with _manager(run / CHECKPOINTS, max_to_keep=1, cleanup_tmp_directories=True) as manager:
+        manager.save(epoch, args=ocp.args.StandardSave(sealed(arrays)))  # pyright: ignore
 
 
-def restore(folder: Path) -> tuple[int, Arrays] | None:
-    """The epoch and arrays of the last whole checkpoint, if there is one."""
-    if not folder.exists():
-        return None
+def restore(run: Path) -> tuple[int, Arrays | None]:
+    """The epoch and arrays of the last whole checkpoint in a run's folder, or 0 and None."""
+    if not (folder := run / CHECKPOINTS).exists():
+        return 0, None
     with _manager(folder) as manager:
         if (epoch := manager.latest_step()) is None:
-            return None
+            return 0, None
         try:
-            return epoch, manager.restore(epoch, args=ocp.args.StandardRestore())  # pyright: ignore
+            stored: Any = manager.restore(epoch, args=ocp.args.StandardRestore())  # pyright: ignore
+            return epoch, upgrade_checkpoint(stored)
         # TensorStore reports damage as a bare Exception.
         except Exception as error:
             raise ValueError(

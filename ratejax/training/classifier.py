@@ -1,4 +1,4 @@
-"""A trained model that takes images as they are stored."""
+"""A trained model that takes examples as they are stored."""
 
 import hashlib
 from pathlib import Path
@@ -11,38 +11,47 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ratejax import models, runs
+from ratejax.models.precision import forward, in_precision
+from ratejax.runs.files import local_path
+from ratejax.runs.formats import Arrays
 from ratejax.training import checkpoints
-from ratejax.training.checkpoints import Arrays
-from ratejax.training.folder import CHECKPOINTS
-from ratejax.training.step import normalise
+
+
+def normalise(images: Array, mean: Array, deviation: Array) -> Array:
+    """Examples as they are stored, in the units that the model is trained on."""
+    return (images.astype(jnp.float32) - mean) / deviation
 
 
 class Classifier(nnx.Module):
-    """A trained network in evaluation mode, behind the normalisation that it was trained with.
+    """A trained network in evaluation mode, with the normalisation and precision of its training.
 
-    Call it on images (n, height, width, channels), in the data set's own units, for their logits.
+    Call it on a batch of images or rows, in the data set's own units, for their logits.
 
     Attributes:
-        network: The NNX module itself, which takes normalised images.
+        network: The NNX module itself, which takes normalised examples.
+        precision: "float32" or "bfloat16". It may be changed.
     """
 
-    def __init__(self, network: nnx.Module, data: dict[str, Any], arrays: Arrays) -> None:
-        graph, variables = split(network)
+    def __init__(self, network: nnx.Module, description: dict[str, Any], arrays: Arrays) -> None:
+        (graph, variables), data = split(network), description["data"]
         variables = jax.tree.map(jnp.asarray, checkpoints.from_arrays(variables, arrays))
         self.network: Any = nnx.merge(graph, *variables.values(), copy=True)
         self.network.eval()
         self.mean, self.deviation = tuple(data["mean"]), tuple(data["deviation"])
+        self.precision, self._num_classes = description["config"]["precision"], data["num_classes"]
+        self._axes = ("n", "height", "width") if len(data["image_shape"]) == 3 else ("n",)
 
     def __call__(self, images: ArrayLike) -> Array:
-        images = jnp.asarray(images)
-        if images.ndim == 3 and len(self.mean) == 1 and images.shape[-1] > 1:
+        images, channels = jnp.asarray(images), len(self.mean)
+        if images.ndim == len(self._axes) == 3 and channels == 1 and images.shape[-1] > 1:
             images = images[..., None]
-        if images.ndim != 4 or images.shape[-1] != len(self.mean):
+        if images.shape[len(self._axes) :] != (channels,):
             raise ValueError(
-                f"Pass a batch of images (n, height, width, {len(self.mean)}), got {images.shape}."
+                f"Pass a batch ({', '.join(self._axes)}, {channels}), got {images.shape}."
             )
         statistics = (jnp.array(x, jnp.float32) for x in (self.mean, self.deviation))
-        return self.network(normalise(images, *statistics))
+        network = in_precision(self.network, self.precision, self._num_classes)
+        return forward(network, self.precision, normalise(images, *statistics))
 
 
 def split(network: nnx.Module) -> tuple[nnx.GraphDef, dict[str, dict]]:
@@ -53,7 +62,8 @@ def split(network: nnx.Module) -> tuple[nnx.GraphDef, dict[str, dict]]:
 
 def architecture(network: nnx.Module) -> str:
     """A hash of the names and shapes under which a checkpoint holds a network's parameters."""
-    shapes = sorted(checkpoints.shapes(split(network)[1]["params"]).items())
+    params = checkpoints.named_leaves(split(network)[1]["params"])
+    shapes = sorted((name, x.shape) for name, x in params.items())
     return hashlib.sha256(repr(shapes).encode()).hexdigest()
 
 
@@ -73,23 +83,27 @@ def load_model(folder: str | Path, model: nnx.Module | None = None) -> Classifie
 
     Args:
         folder: The run's folder.
-        model: If the run trained a model of your own, one of the same structure. It is not changed.
+        model: If the run trained a model of your own, one of the same structure, or a `Classifier`
+            of one. It is not changed.
 
     Returns:
         A `Classifier`.
     """
-    folder = Path(folder).expanduser()
-    description = runs.read_description(folder)
-    name = description["config"]["model"]
+    description = runs.read_description(folder := local_path(folder))
+    name, model = (
+        description["config"]["model"],
+        model.network if isinstance(model, Classifier) else model,
+    )
     if model is None and name not in models.NAMES:
         raise ValueError(f"{folder} holds a {name} of your own. Pass a new one as `model`.")
     network = named_network(description["config"], description["data"]) if model is None else model
     if architecture(network) != description["architecture"]:
         raise ValueError(
-            f"`model` has other parameters than the {name} in {folder}. Pass the same."
+            f"`model` has other parameters than the {name} in {folder}, which has "
+            f"{description['data']['num_classes']} classes. Give the same model."
         )
-    if (checkpoint := checkpoints.restore(folder / CHECKPOINTS)) is None:
+    if (arrays := checkpoints.restore(folder)[1]) is None:
         raise FileNotFoundError(
             f"{folder} has no checkpoint: its run has not ended a finite epoch."
         )
-    return Classifier(network, description["data"], checkpoint[1])
+    return Classifier(network, description, arrays)

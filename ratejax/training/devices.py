@@ -1,7 +1,10 @@
 """Data and decisions that all devices and hosts share."""
 
 import json
-from collections.abc import Callable, Sequence
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,9 +20,8 @@ from ratejax.training.step import Examples, predict, train_steps
 def replicate(mesh: Mesh, tree: Any) -> Any:
     """NumPy arrays that every host has, as arrays on every device."""
     sharding = NamedSharding(mesh, PartitionSpec())
-    return jax.tree.map(
-        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
-    )
+    place = partial(jax.make_array_from_process_local_data, sharding)
+    return jax.tree.map(lambda x: place(np.asarray(x), np.shape(x)), tree)
 
 
 def from_first_host(arrays: Any) -> Any:
@@ -45,6 +47,26 @@ def on_first_host(function: Callable[[], Any]) -> Any:
     return result
 
 
+def end_on_sigterm() -> None:
+    """Take SIGTERM back from `jax.distributed`, which only notes it and keeps running."""
+    if jax.distributed.is_initialized() and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+
+
+@contextmanager
+def enough_memory() -> Iterator[None]:
+    """Turn a device's failure to allocate into a MemoryError."""
+    try:
+        yield
+    # XLA names the cause only in its text, and jaxlib's fast path for calls raises a ValueError.
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise MemoryError(
+            "A device ran out of memory. Lower `batch_size` or `replicas`."
+        ) from error
+
+
 class DeviceData:
     """A data set on some devices, and the steps compiled for them. Its splits share one array."""
 
@@ -52,10 +74,11 @@ class DeviceData:
         self.mesh = Mesh(np.array(devices or jax.devices()), ("batch",))
         whole = NamedSharding(self.mesh, PartitionSpec())
         jit = partial(jax.jit, in_shardings=whole, out_shardings=whole)
-        self.train_steps = jit(train_steps, static_argnums=0, donate_argnums=3)
-        self.predict = jit(predict, static_argnums=(0, 1, 2))
+        self.train_steps = jit(train_steps, donate_argnums=2)
+        self.predict = jit(predict, static_argnums=0)
         self.platform: str = self.mesh.devices[0].platform
         self.image_shape, self.num_classes = dataset.image_shape, dataset.num_classes
+        self.augmentation, self.groups = dataset.augmentation, dict(dataset.groups)
         mean, deviation = dataset.channel_statistics()
         self.description = {
             "sha256": dataset.fingerprint(),
@@ -63,21 +86,27 @@ class DeviceData:
             "num_classes": self.num_classes,
             "mean": mean.tolist(),
             "deviation": deviation.tolist(),
+            "grouped": list(self.groups),
         }
         if on_first_host(lambda: self.description["sha256"]) != self.description["sha256"]:
             raise ValueError("This host's data differs from the first host's. Copy the same files.")
 
-        self.labels = {name: split.labels for name, split in dataset.splits.items()}
+        splits = {"train": dataset.splits["train"]} | dataset.splits
+        self.labels = {name: split.labels for name, split in splits.items()}
         ends = np.cumsum([len(labels) for labels in self.labels.values()])
         self.indices = {
             name: np.arange(end - len(labels), end, dtype=np.int32)
             for (name, labels), end in zip(self.labels.items(), ends, strict=True)
         }
-        images, labels = (np.concatenate(x) for x in zip(*dataset.splits.values(), strict=True))
+        images, labels = (np.concatenate(x) for x in zip(*splits.values(), strict=True))
         limit = (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", np.inf)
         if images.nbytes > limit / 2:
             raise ValueError(
                 f"The data holds {images.nbytes / 1e9:.1f} GB, over half of a device's "
                 f"{limit / 1e9:.1f} GB. Set `subset`, or save smaller images."
             )
-        self.examples: Examples = replicate(self.mesh, Examples(images, labels, mean, deviation))
+        ids, numbered = np.unique(self.groups.get("train", []), return_inverse=True)
+        self.num_groups, groups = len(ids), np.int32(numbered) if len(ids) else None
+        self.examples: Examples = replicate(
+            self.mesh, Examples(images, labels, groups, mean, deviation)
+        )

@@ -1,9 +1,7 @@
-"""The pure parts of training: steps and predictions.
-
-Every number of a run is traced, so runs that differ only in numbers share one compilation.
-"""
+"""The pure parts of training: steps and predictions."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,42 +13,35 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ratejax.data.augment import Augmentation, augment
+from ratejax.models.precision import forward
 from ratejax.objectives.cross_entropy import log_loss
-from ratejax.objectives.cross_view import cross_view_loss
-from ratejax.objectives.transforms import (
-    LossTransform,
-    inverse_rate_transform,
-    kl_dro_transform,
-    tilted_risk_transform,
-)
-from ratejax.training.config import Objective, Precision
+from ratejax.objectives.transforms import Diagnostics, LossTransform
+from ratejax.training.checkpoints import named_leaves
+from ratejax.training.classifier import normalise
+from ratejax.training.objectives import Objective
 
-_TRANSFORMS: dict[Objective, Callable[..., LossTransform]] = {
-    "inverse-rate": inverse_rate_transform,
-    "kl-dro": kl_dro_transform,
-    "tilted-risk": tilted_risk_transform,
-}
+_STATIC = {"static": True}
 
 
-class Program(NamedTuple):
-    """What a compiled step depends on, besides shapes."""
-
-    graph: nnx.GraphDef
-    objective: Objective
-    augmentation: Augmentation
-    precision: Precision
-    mesh: Mesh
-
-
-class Numbers(NamedTuple):
-    """A run's constants."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Program:
+    """A run's constants. Its numbers are traced, so runs that differ only in them compile once."""
 
     seed: Any
-    learning_rate: Any
-    momentum: Any
-    weight_decay: Any
-    total_steps: Any
+    optimizer: Callable[[], optax.GradientTransformation]  # a pytree of its numbers
     settings: dict[str, Any]  # the objective's
+    objective: Objective = field(metadata=_STATIC)
+    num_groups: int = field(metadata=_STATIC)
+    graph: nnx.GraphDef = field(metadata=_STATIC)
+    augmentation: Augmentation = field(metadata=_STATIC)
+    precision: str = field(metadata=_STATIC)
+    mesh: Mesh = field(metadata=_STATIC)
+
+    def transform(self) -> LossTransform | None:
+        """The objective's transform, unless it is a plain mean over examples."""
+        build, sizes = self.objective.transform, {"num_groups": self.num_groups}
+        return build and build(**self.settings, **sizes if self.objective.grouped else {})
 
 
 class TrainState(NamedTuple):
@@ -59,133 +50,121 @@ class TrainState(NamedTuple):
     step: Array
     params: dict
     buffers: dict  # batch statistics and dropout's keys
-    velocity: dict
+    optimizer: Any
     transform: Any
 
 
 class Examples(NamedTuple):
-    """All of a data set's examples, with the training set's channel statistics."""
+    """All of a data set's examples, training examples first, with the latter's statistics."""
 
     images: Any
     labels: Any
+    groups: Any  # of the training examples, numbered from 0; or None
     mean: Any
     deviation: Any
 
 
-def loss_transform(objective: Objective, settings: dict[str, Any]) -> LossTransform | None:
-    """The objective's transform, or None if it is a plain mean over examples."""
-    return _TRANSFORMS[objective](**settings) if objective in _TRANSFORMS else None
-
-
-def normalise(images: Array, mean: Array, deviation: Array) -> Array:
-    """Images as they are stored, in the units that the model is trained on."""
-    return (images.astype(jnp.float32) - mean) / deviation
+@jax.jit
+def first_state(program: Program, params: dict, buffers: dict) -> TrainState:
+    """The state before the first step."""
+    optimizer, transform = program.optimizer().init(params), program.transform()
+    return TrainState(jnp.int32(0), params, buffers, optimizer, transform and transform.init())
 
 
 def _spread(mesh: Mesh, x: Array) -> Array:
     return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec("batch")))
 
 
-def _objective(
-    name: Objective, settings: dict[str, Array], views: Array, labels: Array, state: Any
+def objective_value(
+    program: Program, views: Array, labels: Array, groups: Array | None, state: Any
 ) -> tuple[Array, Any, dict[str, Array]]:
     """The objective of each view's logits, its new state, and what to log."""
-    logits = views[0]
-    losses = log_loss(logits, labels)
-    log = {"train_nll": losses.mean(), "train_top1": jnp.mean(logits.argmax(-1) == labels)}
-    if transform := loss_transform(name, settings):
-        value, state, diagnostics = transform.update(losses, state)
-        return value, state, log | diagnostics._asdict()
-    if name == "label-smoothing":
-        targets = jax.nn.one_hot(labels, logits.shape[-1])
-        targets = optax.smooth_labels(targets, settings["smoothing"])  # pyright: ignore
-        losses = optax.softmax_cross_entropy(logits, targets)
-    elif name == "cross-view":
-        losses = cross_view_loss(views, labels, lam=settings["lam"], strength=settings["strength"])
-    elif name == "focal":
-        # Optax has only the binary form. On the label's log-odds it is -(1 - p)^γ log p.
-        own = jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
-        odds = jnp.sum(logits, axis=-1, where=own) - jax.nn.logsumexp(logits, -1, where=~own)
-        losses = optax.sigmoid_focal_loss(odds, jnp.ones_like(odds), gamma=settings["gamma"])  # pyright: ignore
-    return jnp.mean(losses), state, log
+    losses = log_loss(views[0], labels)
+    log = {"train_nll": losses.mean(), "train_top1": jnp.mean(views[0].argmax(-1) == labels)}
+    if (transform := program.transform()) is None:
+        assert program.objective.losses
+        return program.objective.losses(views, labels, **program.settings).mean(), state, log
+    ids: dict[str, Any] = {} if groups is None else {"groups": groups}
+    value, state, info = transform.update(losses, state, **ids)
+    info = jax.tree.map(
+        lambda x: x._asdict() | {"converged": x.converged} if isinstance(x, Diagnostics) else x,
+        info,
+        is_leaf=lambda x: isinstance(x, Diagnostics),
+    )
+    return value, state, named_leaves(info) | log
 
 
-def _views(
-    program: Program, numbers: Numbers, examples: Examples, step: Array, indices: Array
-) -> list[Array]:
-    """The batch's augmented images, and for cross-view a second, harder version of them."""
+def _views(program: Program, examples: Examples, step: Array, indices: Array) -> list[Array]:
+    """The batch's augmented images, and any further, harder versions of them."""
 
     def view(key: Array) -> Array:
         images = augment(key, examples.images[indices], program.augmentation)
         return normalise(images, examples.mean, examples.deviation)
 
     # Counting down keeps these keys apart from those of the initial weights, which count up.
-    key = jax.random.fold_in(jax.random.key(numbers.seed), ~step)
-    views = [view(key)]
-    if program.objective == "cross-view":
-        # The first view splits its key, which uses the lowest numbers.
-        images, blend = view(jax.random.fold_in(key, 101)), numbers.settings["blend"]
-        views.append((1 - blend) * images + blend * jnp.roll(images, 1, axis=0))
-    return [_spread(program.mesh, images.astype(program.precision)) for images in views]
+    key = jax.random.fold_in(jax.random.key(program.seed), ~step)
+    views, blend = [view(key)], program.settings.get("blend", 0)
+    for i in range(1, program.objective.views):
+        images = view(jax.random.fold_in(key, 100 + i))  # the first view's split takes low numbers
+        views.append((1 - blend) * images + blend * jnp.roll(images, i, axis=0))
+    return [_spread(program.mesh, images) for images in views]
 
 
 def _step(
-    program: Program, numbers: Numbers, examples: Examples, state: TrainState, indices: Array
+    program: Program, examples: Examples, state: TrainState, indices: Array
 ) -> tuple[TrainState, dict[str, Array]]:
     indices = _spread(program.mesh, indices)
-    first, *others = _views(program, numbers, examples, state.step, indices)
-    labels = examples.labels[indices]
+    first, *others = _views(program, examples, state.step, indices)
+    labels, groups = jax.tree.map(lambda x: x[indices], (examples.labels, examples.groups))
 
     def loss(params: dict) -> tuple[Array, Any]:
         model = nnx.merge(program.graph, params, state.buffers, copy=True)
-        logits = model(first)
+        logits = forward(model, program.precision, first)
         # Batch norm keeps the statistics of the first view alone, which test images resemble.
+        statistics = nnx.clone(nnx.state(model, nnx.Not(nnx.Any(nnx.Param, nnx.RngState))))
+        views = jnp.stack([logits, *(forward(model, program.precision, x) for x in others)])
+        nnx.update(model, statistics)
         buffers = nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.Param)))
-        views = jnp.stack([logits, *map(model, others)]).astype(jnp.float32)
-        value, transform, log = _objective(
-            program.objective, numbers.settings, views, labels, state.transform
-        )
-        return value, (buffers, transform, {"objective": value} | log)
+        value, transform, log = objective_value(program, views, labels, groups, state.transform)
+        return value, (buffers, transform, log | {"objective": value})
 
-    grads, (buffers, transform, log) = jax.grad(loss, has_aux=True)(state.params)
-    grads = optax.tree.add_scale(grads, numbers.weight_decay, state.params)
-    direction, momentum = optax.trace(numbers.momentum, nesterov=True).update(
-        grads, optax.TraceState(state.velocity)
+    with jax.default_matmul_precision("highest"):  # a custom gradient is traced outside `forward`
+        (value, (buffers, transform, log)), grads = jax.value_and_grad(loss, has_aux=True)(
+            state.params
+        )
+    # Line searches and plateau schedules read the objective; other optimizers ignore it.
+    updates, optimizer = optax.with_extra_args_support(program.optimizer()).update(
+        grads, state.optimizer, state.params, value=value, grad=grads, value_fn=lambda x: loss(x)[0]
     )
-    rate = numbers.learning_rate * (1 + jnp.cos(jnp.pi * state.step / numbers.total_steps)) / 2
-    params = optax.tree.add_scale(state.params, -rate, direction)
-    state = TrainState(state.step + 1, params, buffers, momentum.trace, transform)  # pyright: ignore
-    return state, {name: value.astype(jnp.float32) for name, value in log.items()}
+    params: Any = optax.apply_updates(state.params, updates)
+    state = TrainState(state.step + 1, params, buffers, optimizer, transform)
+    return state, {name: jnp.asarray(x, jnp.float32) for name, x in log.items()}
 
 
 def train_steps(
-    program: Program, numbers: Numbers, examples: Examples, state: TrainState, indices: Array
+    program: Program, examples: Examples, state: TrainState, indices: Array
 ) -> tuple[TrainState, dict[str, Array]]:
     """A step for each row of `indices`, and a log with a value for each.
 
-    If `indices` has a leading axis of replicas, so do `numbers`, `state` and the results.
+    If `indices` has a leading axis of replicas, so do `program`, `state` and the results.
     """
 
-    def steps(numbers: Numbers, state: TrainState, indices: Array) -> Any:
-        step = partial(_step, program, numbers, examples)
+    def steps(program: Program, state: TrainState, indices: Array) -> Any:
+        step = partial(_step, program, examples)
         if len(indices) > 1:
             return lax.scan(step, state, indices)
         state, log = step(state, indices[0])
         return state, jax.tree.map(lambda x: x[None], log)
 
-    return (jax.vmap(steps) if indices.ndim == 3 else steps)(numbers, state, indices)
+    return (jax.vmap(steps) if indices.ndim == 3 else steps)(program, state, indices)
 
 
 def predict(
-    graph: nnx.GraphDef,
-    precision: Precision,
-    mesh: Mesh,
-    variables: tuple[dict, dict],
-    examples: Examples,
-    indices: Array,
+    static: tuple[nnx.GraphDef, str, Mesh], variables: tuple, examples: Examples, indices: Array
 ) -> Array:
-    """The logits of some examples."""
-    images = examples.images[_spread(mesh, indices)]
-    images = normalise(images, examples.mean, examples.deviation).astype(precision)
-    logits = nnx.merge(graph, *variables, copy=True)(_spread(mesh, images))
-    return logits.astype(jnp.float32)
+    """The logits of some examples, by a graph in some precision on some devices."""
+    graph, precision, mesh = static
+    model = nnx.merge(graph, *variables, copy=True)
+    model.eval()
+    images = normalise(examples.images[_spread(mesh, indices)], examples.mean, examples.deviation)
+    return forward(model, precision, _spread(mesh, images))

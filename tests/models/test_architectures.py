@@ -128,8 +128,17 @@ def test_adaptive_average_from_six_to_seven():
         ("lenet", 32, 0.1),
     ],
 )
-def test_each_family_learns(name, side, rate):
+def test_each_family_learns(name, side, rate, monkeypatch):
     rng, labels = np.random.default_rng(0), np.arange(16) % 2
+    draw = layers._draw
+
+    def numpy_draw(sampler, key, shape):
+        # The same weights, without a compilation for each shape.
+        size = math.prod(shape)
+        flat = draw(sampler, key, (next(8**k for k in range(5, 9) if 8**k >= size),))
+        return np.asarray(flat)[:size].reshape(shape)
+
+    monkeypatch.setattr(layers, "_draw", numpy_draw)
     patterns = rng.normal(size=(2, side, side, 1))
     model = models.create(name, num_classes=2, rngs=nnx.Rngs(0), input_shape=(side, side, 1))
     graph, params, rest = nnx.split(model, nnx.Param, ...)

@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import ratejax as rj
+from ratejax.runs.plan import Plan, extend_plan
 from ratejax.studies import Sweep, read_sweep, tables, write_report
 from ratejax.studies.ablation import ablation_figures
-from ratejax.studies.plan import extend_plan
 from ratejax.studies.selection import methods
 
 LABELS = np.arange(200, dtype=np.int32) % 8
@@ -53,8 +53,8 @@ def write_run(folder, config, skills, sha256="a"):
 
 def write_sweep(out, sweep=SWEEP, splits=SPLITS):
     """γ = 1 is best on validation data. On test data γ = 2 is, and γ = 1 wins only for the MLP."""
-    planned = {path: config.resolved("cpu") for path, config in sweep.runs().items()}
-    extend_plan(out, planned)
+    planned = {path: config.resolved("cpu", "crop-flip") for path, config in sweep.runs().items()}
+    extend_plan(out, Plan({path: asdict(config) for path, config in planned.items()}, {}), {})
     for path, config in planned.items():
         validation = {None: 1.5, 1: 2, 2: 1}[config.gamma]
         test = {None: 1.5, 1: 2 if config.model == "mlp" else 1, 2: 3}[config.gamma]
@@ -141,7 +141,7 @@ def test_a_diverged_seed_is_no_win(tmp_path):
 def test_more_seeds_for_the_chosen_setting_leave_it_chosen(tmp_path):
     write_sweep(tmp_path, replace(SWEEP, model="mlp", seed=0))
     for path, config in replace(SWEEP, model="mlp", gamma=1, seed=(1, 2)).runs().items():
-        write_run(tmp_path / path, config.resolved("cpu"), dict.fromkeys(SPLITS, 0))
+        write_run(tmp_path / path, config.resolved("cpu", "crop-flip"), dict.fromkeys(SPLITS, 0))
     shown = report(tmp_path)
     assert shown[WINS][0]["NLL"] == "1/1"  # on the seed that the mean loss has too
     focal = shown["mlp on cats"][1]
@@ -190,7 +190,9 @@ def test_unlike_runs_are_never_pooled(tmp_path):
         report(tmp_path)
     shutil.rmtree(tmp_path / "c")
     (config,) = replace(one, seed=1).runs().values()
-    write_run(tmp_path / "d", config.resolved("cpu"), dict.fromkeys(SPLITS, 1), "other")
+    write_run(
+        tmp_path / "d", config.resolved("cpu", "crop-flip"), dict.fromkeys(SPLITS, 1), "other"
+    )
     with pytest.raises(ValueError, match="other data"):
         report(tmp_path)
 
@@ -198,7 +200,7 @@ def test_unlike_runs_are_never_pooled(tmp_path):
 @pytest.mark.parametrize(
     ("plan", "message"),
     [
-        ('{"format": 2}', "Upgrade"),
+        ('{"format": 3}', "Upgrade"),
         ("[]", "not a sweep"),
         ("{", "damaged"),
         (None, "holds no runs"),
@@ -254,3 +256,15 @@ def test_a_report_leaves_the_user_s_files(tmp_path):
     with pytest.raises(FileExistsError, match=r"replace report\.tex in"):
         write_report(tmp_path, out)
     assert (figure.read_text(), (out / "report.tex").read_text()) == ("mine", "edited")
+
+
+def test_a_metric_that_a_run_lacks_is_absent_and_no_damage(tmp_path):
+    write_sweep(tmp_path, replace(SWEEP, model="mlp", gamma=1, seed=0))
+    path = tmp_path / "cats/mlp/focal-gamma1.0/seed0/summary.json"
+    summary = json.loads(path.read_text())
+    summary["metrics"]["test"] |= {"worst_group_top1": 0.25, "of_a_later_release": 1.0}
+    del summary["metrics"]["test"]["top5"]
+    path.write_text(json.dumps(summary))
+    mean, focal = report(tmp_path)["mlp on cats"]
+    assert [mean["runs"], focal["runs"]] == ["1 finished"] * 2
+    assert (mean["worst group %"], focal["worst group %"], focal["top-5 %"]) == ("", "25.00", "")

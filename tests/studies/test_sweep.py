@@ -1,15 +1,17 @@
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import filelock
+import jax
 import pytest
 from numpy.testing import assert_allclose
+from tiny import quiet
 
 import ratejax as rj
 from ratejax.studies import Sweep, preset, read_sweep, run_sweep, timing
 from ratejax.studies.runner import estimate_time
-from ratejax.training import loop, step
-from ratejax.training.trainer import Trainer
+from ratejax.training import devices, step
 
 # A γ of 1e39 is infinite in float32, so those runs diverge.
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in cast")
@@ -45,6 +47,7 @@ def test_the_presets_are_the_published_experiments():
     assert {(x.overlap, x.lam) for x in talk} == {*grid, (None, None)}
 
     ablation = preset("ablation", seed=0).runs()
+    assert {x.overlap for x in ablation.values()} == {None, 0.5}
     assert len({(x.weight_decay, x.augmentation, x.objective) for x in ablation.values()}) == 8
     assert preset("ablation", seed=0, without=()).runs().items() < ablation.items()
 
@@ -82,7 +85,8 @@ def test_a_dry_run_times_each_family_once_and_downloads_nothing(monkeypatch):
         (Sweep(model=("mlp", "vgg11_bn")), "VGG needs images"),
         (Sweep(model="mlp", objective="kl-dro", s=(0.1, 9)), "saturates"),
         (Sweep(seed=()), "no runs"),
-        (Sweep(without="augmentation"), "no augmentation to go without"),
+        (Sweep(without="augmentation"), "no augmentation or no weight decay to go without"),
+        (Sweep(model="mlp", objective="cross-view", blend=(0, 0.3)), "views would be equal"),
         (Sweep(without="l2"), "takes weight-decay and augmentation"),
         (Sweep(model="mlp", data=("digits", "nowhere.npz")), "no file or folder"),
     ],
@@ -94,8 +98,8 @@ def test_mistakes_stop_a_sweep_before_it_starts(sweep, message, tmp_path):
 
 
 def test_jobs_compile_once_go_past_divergence_and_skip_what_is_done(tmp_path, monkeypatch):
-    traced, objective = [], step._objective
-    monkeypatch.setattr(step, "_objective", lambda *x: traced.append(1) or objective(*x))
+    traced, objective = [], step.objective_value
+    monkeypatch.setattr(step, "objective_value", lambda *x: traced.append(1) or objective(*x))
 
     paths = [tmp_path / "single" / path for path in SWEEP.runs()]
     paths[0].mkdir(parents=True)
@@ -119,19 +123,41 @@ def test_jobs_compile_once_go_past_divergence_and_skip_what_is_done(tmp_path, mo
         logits = (rj.read_run(x.folder).logits["test"] for x in (one, other))
         assert_allclose(*logits, atol=1e-5)
 
-    monkeypatch.delattr(Trainer, "open")
+    monkeypatch.delattr("ratejax.studies.runner.assemble")
     assert run_sweep(SWEEP, tmp_path / "single", progress=False) == single
-    with pytest.raises(ValueError, match="epochs is 2 there and 3 here"):
+    with pytest.raises(ValueError, match=r"epochs is 2 there and 3 here.*--init-from"):
         run_sweep(replace(SWEEP, epochs=3), tmp_path / "single", progress=False)
 
 
-@pytest.mark.parametrize(("seconds_together", "faster"), [(1.5, True), (2.5, False)])
-def test_vmap_is_chosen_by_measurement(seconds_together, faster, monkeypatch):
-    clock = [0.0]
+@pytest.mark.parametrize(
+    ("cost_together", "error", "replicas"),
+    [(1.5, None, 2), (2.5, None, 1), (0, ValueError, 1), (0, jax.errors.JaxRuntimeError, 1)],
+)
+def test_an_accelerator_s_trial_decides_how_runs_train(
+    cost_together, error, replicas, tmp_path, monkeypatch
+):
+    """The real steps run, as on an accelerator. Only their cost and a full memory are made up."""
+    clock, widths, set_up = [0.0], [], devices.DeviceData.__init__
 
-    def epoch(trainers, _):
-        clock[0] += seconds_together if len(trainers) > 1 else 1
+    def as_accelerator(data, dataset, _=None):
+        set_up(data, dataset, jax.devices()[:1])
+        steps = data.train_steps
 
-    monkeypatch.setattr(loop, "run_epoch", epoch)
-    monkeypatch.setattr(loop.time, "perf_counter", lambda: clock[0])
-    assert loop.faster_together(["one", "other"]) is faster
+        def charged(*inputs):
+            widths.append(width := len(inputs[-1]) if inputs[-1].ndim == 3 else 1)
+            if error and width > 1:
+                raise error("RESOURCE_EXHAUSTED: Out of memory allocating 1 byte.")
+            first_call = widths.count(width) == 1  # compiling must not count
+            clock[0] += (cost_together if width > 1 else 1) + 100 * first_call * width**2
+            return steps(*inputs)
+
+        data.platform, data.train_steps = "gpu", charged
+
+    monkeypatch.setattr(devices.DeviceData, "__init__", as_accelerator)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    sweep = replace(SWEEP, gamma=1, precision="float32")
+    outcomes = run_sweep(sweep, tmp_path, progress=False)
+    assert widths[-4 // replicas :] == [replicas] * (4 // replicas)
+    # The trial's epochs are thrown away.
+    alone = quiet(outcomes[1].config)[1]
+    assert_allclose(rj.read_run(outcomes[1].folder).logits["test"], alone.logits["test"], atol=1e-5)

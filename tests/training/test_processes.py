@@ -1,77 +1,65 @@
 """What happens to real processes: kills, a full disk, a rival, a second host."""
 
+import multiprocessing
 import os
 import resource
 import signal
 import socket
-import subprocess
 import sys
-import threading
+import time
 
+import halting
+import psutil
 import pytest
 from numpy.testing import assert_allclose
 
 import ratejax as rj
 from ratejax.training import checkpoints
 
-NEVER = " 0"  # as the number of the call to halt at
 PATIENCE = 120  # seconds, after which a process counts as hung
 FLAGS = "--model mlp --epochs 3 --subset 256 --batch-size 64 --augmentation crop"
-FLAGS += " --objective inverse-rate"
+FLAGS += " --objective inverse-rate --overlap 0.5"
 
-# Saves after every epoch, and halts just before the given call so that the test can strike there.
-HALTING = """
-import os, pkgutil, signal, sys
-from ratejax.cli import main
-from ratejax.training import trainer
-
-trainer._WORK_PER_SAVE = -1
-owner, name, count = pkgutil.resolve_name(sys.argv[1]), sys.argv[2], [int(sys.argv[3])]
-original = getattr(owner, name)
-
-def halting(*args, **kwargs):
-    count[0] -= 1
-    if count[0] == 0:
-        os.kill(os.getpid(), signal.SIGSTOP)
-    return original(*args, **kwargs)
-
-setattr(owner, name, halting)
-main(sys.argv[4:])
-"""
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and limits file sizes")
 
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")} | {
-        "JAX_PLATFORMS": "cpu",
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("compiled")),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    processes = []
+    # Imports are most of a short run, so each process is forked from one that has done them.
+    context, processes = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload(["ratejax.cli.train", "sklearn.datasets", "tyro"])
+    shared = tmp_path_factory.mktemp("processes")
 
-    def start(out, *more, halt=None):
-        program = ["-c", HALTING, *halt.split()] if halt else ["-m", "ratejax"]
-        command = [sys.executable, *program, "train", *FLAGS.split(), "--out", out, *more]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        # A cache would give one host the code of another program, as `both` explains.
-        cache = {"JAX_ENABLE_COMPILATION_CACHE": str("--hosts" not in more)}
-        processes.append(process := subprocess.Popen(command, env=environment | cache, **pipes))
-        if halt and not halt.endswith(NEVER):
-            (patience := threading.Timer(PATIENCE, process.kill)).start()
-            status = os.waitpid(process.pid, os.WUNTRACED)[1]
-            patience.cancel()
-            assert os.WIFSTOPPED(status), process.communicate()
+    def start(out, *more, halt=None, environment=None):
+        arguments = ["train", *FLAGS.split(), "--out", str(out), *more]
+        # A cached program could come from another number of hosts.
+        cache = None if "--coordinator" in more else str(shared / "compiled")
+        log = shared / str(len(processes))
+        process = context.Process(
+            target=halting.run, args=(arguments, halt, environment, cache, log)
+        )
+        process.start()
+        process.log, deadline = log, time.monotonic() + PATIENCE
+        processes.append(process)
+        while halt and psutil.Process(process.pid).status() != psutil.STATUS_STOPPED:
+            assert process.is_alive() and time.monotonic() < deadline, printed(process)  # noqa: PT018
+            time.sleep(0.02)
         return process
 
     yield start
     for process in processes:
         process.kill()
-        process.communicate()
+        process.join()
+
+
+def printed(process):
+    return [process.log.with_suffix(x).read_text("utf-8") for x in (".out", ".err")]
 
 
 def ended(process, status=0):
-    output, errors = process.communicate(timeout=PATIENCE)
-    assert process.returncode == status, errors
+    process.join(PATIENCE)
+    output, errors = printed(process)
+    assert process.exitcode == status, errors
     assert "Traceback" not in errors
     return output, errors
 
@@ -82,10 +70,9 @@ def kill(process):
 
 
 def last_saved(out):
-    return checkpoints.restore(out / "checkpoints")[0]
+    return checkpoints.restore(out)[0]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it limits a live process's file size")
 def test_a_run_survives_everything_bit_for_bit(start, tmp_path):
     unbroken, out = tmp_path / "unbroken", tmp_path / "broken"
     output, errors = ended(start(unbroken))
@@ -104,7 +91,7 @@ def test_a_run_survives_everything_bit_for_bit(start, tmp_path):
 
     full = start(out, halt="ratejax.training.checkpoints save 1")
     resource.prlimit(full.pid, resource.RLIMIT_FSIZE, (100_000, 100_000))
-    full.send_signal(signal.SIGCONT)
+    os.kill(full.pid, signal.SIGCONT)
     assert "(File too large). If the disk is full" in ended(full, 1)[1]
     assert last_saved(out) == 1
 
@@ -113,28 +100,43 @@ def test_a_run_survives_everything_bit_for_bit(start, tmp_path):
     (out / "checkpoints/1/_CHECKPOINT_METADATA").unlink()
     interrupted = start(out, halt="numpy savez 2")
     for sent in signal.SIGINT, signal.SIGCONT:
-        interrupted.send_signal(sent)
+        os.kill(interrupted.pid, sent)
     assert "Interrupted" in ended(interrupted, 130)[1]
     ended(start(out))
     for name in "metrics.jsonl", "losses.npz", "logits.npz", "summary.json":
         assert (out / name).read_bytes() == (unbroken / name).read_bytes()
     assert [x.name for x in (out / "checkpoints").iterdir()] == ["3"]
+    assert not list(out.glob("*.partial"))
 
 
 def test_two_hosts_resume_and_match_one(start, tmp_path):
-    def both(*more, halt=None):
+    def both(*more, halt=None, slurm=False):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
-            flags = "--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--hosts", "2", *more
-        # The second host has no folder: only the first needs one.
-        # It runs the same program, or JAX 0.12's CPU collectives would not meet.
-        never = halt and f"numpy savez{NEVER}"
-        second = start(tmp_path / "unused", *flags, "--host", "1", halt=never)
-        return start(tmp_path / "two", *flags, "--host", "0", halt=halt), second
+            port = free.getsockname()[1]
 
-    for process in both(halt="ratejax.training.checkpoints save 2"):
-        process.kill()
-    outputs = [ended(process) for process in both()]
+        def host(i, out, halt):
+            if not slurm:
+                flags = "--coordinator", f"127.0.0.1:{port}", "--hosts", "2", "--host", str(i)
+                return start(out, *flags, *more, halt=halt)
+            srun = {"JOB_ID": 1, "STEP_NODELIST": "127.0.0.1", "PROCID": i, "LOCALID": 0}
+            srun |= {"NTASKS": 2, "STEP_NUM_NODES": 2}
+            environment = {f"SLURM_{name}": str(x) for name, x in srun.items()}
+            environment["JAX_COORDINATOR_PORT"] = str(port)
+            environment["JAX_COORDINATOR_BIND_ADDRESS"] = f"127.0.0.1:{port}"
+            return start(out, "--coordinator", "auto", environment=environment)
+
+        # The second host has no folder: only the first needs one.
+        second = host(1, tmp_path / "unused", None)
+        return host(0, tmp_path / "two", halt), second
+
+    # A scheduler pre-empts the job.
+    first, second = both(halt="ratejax.training.checkpoints save 2")
+    for process, sent in (second, signal.SIGTERM), (first, signal.SIGTERM), (first, signal.SIGCONT):
+        os.kill(process.pid, sent)
+    for process in first, second:
+        ended(process, -signal.SIGTERM)
+    outputs = [ended(process) for process in both(slurm=True)]
     assert ["holds 1 of 3" in errors for _, errors in outputs] == [True, False]
     ended(start(tmp_path / "one"))
     one, two = rj.read_run(tmp_path / "one"), rj.read_run(tmp_path / "two")

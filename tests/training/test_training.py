@@ -10,20 +10,14 @@ import pytest
 from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import plain_objective
-from scipy.special import log_softmax, logsumexp
+from scipy.special import log_softmax, logsumexp, softmax
+from tiny import quiet
 
 import ratejax as rj
-from ratejax.training import (
-    DivergedError,
-    RunConfig,
-    checkpoints,
-    classifier,
-    load_model,
-    step,
-    train,
-)
+from ratejax.training import DivergedError, RunConfig, checkpoints, classifier, load_model, step
+from ratejax.training.assembly import assemble
 from ratejax.training.devices import DeviceData
-from ratejax.training.trainer import Trainer
+from ratejax.training.loop import run_epoch
 
 DIGITS = rj.data.load("digits")
 ONE = jax.devices()[:1]
@@ -34,6 +28,7 @@ CNN = RunConfig(
     subset=200,
     validation=50,
     objective="inverse-rate",
+    overlap=0.5,
     augmentation="crop",
     learning_rate=0.02,
 )
@@ -51,12 +46,9 @@ class Linear(nnx.Module):
         return self.dense(self.dropout(x.reshape(len(x), -1)))
 
 
-def quiet(config, out=None, devices=ONE, **options):
-    return train(config, out, devices=devices, progress=False, **options)
-
-
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
+    jax.config.update("jax_disable_most_optimizations", True)  # as in the tests that use it
     folder = tmp_path_factory.mktemp("trained")
     return folder, quiet(CNN, folder)[1]
 
@@ -65,8 +57,8 @@ def test_the_folder_holds_the_run_and_the_model(trained):
     folder, run = trained
     stored, description = rj.read_run(folder), json.loads((folder / "config.json").read_text())
     assert (stored.history, stored.metrics, stored.config) == (run.history, run.metrics, run.config)
-    assert (description["format"], description["versions"]["jax"]) == (1, jax.__version__)
-    assert RunConfig(**stored.config) == CNN.resolved("cpu")
+    assert (description["format"], description["versions"]["jax"]) == (2, jax.__version__)
+    assert RunConfig(**stored.config) == CNN.resolved("cpu", None)
     assert [x["epoch"] for x in run.history] == [1, 2]
     assert run.history[1]["train_nll"] < run.history[0]["train_nll"]
     assert run.history[1]["test_nll"] == run.metrics["test"]["nll"]
@@ -107,16 +99,16 @@ def test_a_batch_need_not_divide_among_the_devices(batch_size):
     assert_allclose(*(run.logits["test"] for run in runs), atol=1e-4)
 
 
-def test_checkpoint_names_of_format_1(trained):
+def test_checkpoint_names_of_format_2(trained):
     """Stored runs hold their arrays under these names. Changing one needs a migration."""
-    epoch, arrays = checkpoints.restore(trained[0] / "checkpoints")
+    epoch, arrays = checkpoints.restore(trained[0])
     params = {
         f"layers.{i}.{x}" for i in (0, 3, 6, 8) for x in ("conv.kernel", "norm.bias", "norm.scale")
     }
     params |= {"layers.11.bias", "layers.11.kernel"}
-    expected = {f"{part}.{x}" for part in ("params", "velocity") for x in params}
+    expected = {f"{part}.{x}" for part in ("params", "optimizer.1.0.trace") for x in params}
     expected |= {f"buffers.layers.{i}.norm.{x}" for i in (0, 3, 6, 8) for x in ("mean", "var")}
-    assert (epoch, set(arrays)) == (2, expected | {"step", "transform.step"})
+    assert (epoch, set(arrays)) == (2, expected | {"step", "transform.step", "optimizer.1.1.count"})
 
 
 def test_foreign_newer_and_damaged_folders_are_refused(trained, tmp_path):
@@ -129,14 +121,14 @@ def test_foreign_newer_and_damaged_folders_are_refused(trained, tmp_path):
         path.write_bytes(path.read_bytes()[:10])
     with pytest.raises(ValueError, match="is damaged"):
         load_model(copy)
-    (copy / "config.json").write_text('{"format": 2}')
+    (copy / "config.json").write_text('{"format": 3}')
     with pytest.raises(ValueError, match="Upgrade ratejax"):
         rj.read_run(copy)
 
 
 def test_the_recipe_matches_optax():
     config = RunConfig(epochs=3, batch_size=300, weight_decay=0.05)
-    trainer = Trainer(config, DeviceData(DIGITS, ONE), model := Linear())
+    trainer = assemble(config, DeviceData(DIGITS, ONE), model=(model := Linear()))
     images, labels = DIGITS.splits["train"]
     images = np.float32((images - images.mean()) / images.std()).reshape(-1, 64)
     sgd = optax.sgd(optax.cosine_decay_schedule(0.1, 9), 0.9, nesterov=True)
@@ -170,33 +162,39 @@ def test_a_scan_over_the_epoch_matches_single_steps():
         data = DeviceData(DIGITS, ONE)
         data.platform = platform
         config = RunConfig(objective="kl-dro", decay=0.9, augmentation="crop", precision="bfloat16")
-        trainer = Trainer(config, data, Linear(dropout=0.2))
-        return rj.training.loop.run_epoch([trainer], lambda _: None), trainer.state.params
+        trainer = assemble(config, data, model=Linear(dropout=0.2))
+        return run_epoch([trainer]), trainer.state.params
 
     jax.tree.map(lambda x, y: assert_allclose(x, y, atol=1e-4), after("gpu"), after("cpu"))
+
+
+def objective_of(logits, labels, groups=None, **settings):
+    config = RunConfig(**settings)
+    program = step.Program(0, None, config.settings(), config.record, 2, *[None] * 4)
+    transform = program.transform()
+    state = transform and transform.init()
+    return jax.jit(step.objective_value)(program, logits[None], labels, groups, state)[0]
 
 
 def test_objectives_against_their_formulas():
     rng = np.random.default_rng(0)
     logits, labels = np.float32(3 * rng.normal(size=(12, 4))), rng.integers(4, size=12)
-    logs = log_softmax(np.float64(logits), 1)
+    logs, groups = log_softmax(np.float64(logits), 1), np.arange(12) // 8
     losses = -logs[np.arange(12), labels]
-    expected = {
-        "mean": losses.mean(),
-        "inverse-rate": plain_objective(losses, 0.5, 0.5),
-        "tilted-risk": 2 * logsumexp(0.5 * losses, b=1 / 12),
-        "label-smoothing": 0.9 * losses.mean() - 0.1 * logs.mean(),
-        "focal": np.mean((1 - np.exp(-losses)) ** 3 * losses),
-    }
-    objective = jax.jit(step._objective, static_argnums=0)
-    for name, value in expected.items():
-        settings = RunConfig(objective=name).settings()
-        transform = step.loss_transform(name, settings)
-        assert_allclose(
-            objective(name, settings, logits[None], labels, transform and transform.init())[0],
-            value,
-            1e-5,
-        )
+    means = np.array([losses[:8].mean(), losses[8:].mean()])
+    expected = [
+        ({"objective": "mean"}, losses.mean()),
+        ({"objective": "inverse-rate"}, plain_objective(losses, 0.5, 1)),
+        ({"objective": "inverse-rate", "overlap": 0.5}, plain_objective(losses, 0.5, 0.5)),
+        ({"objective": "tilted-risk"}, 2 * logsumexp(0.5 * losses, b=1 / 12)),
+        ({"objective": "label-smoothing"}, 0.9 * losses.mean() - 0.1 * logs.mean()),
+        ({"objective": "focal"}, np.mean((1 - np.exp(-losses)) ** 3 * losses)),
+        ({"objective": "cvar", "strength": 2}, 2 * np.sort(losses)[6:].mean() - losses.mean()),
+        ({"objective": "chi2-dro"}, losses.mean() + np.sqrt(0.1 * losses.var())),
+        ({"objective": "group-dro", "step_size": 1}, softmax(means) @ means),
+    ]
+    for settings, value in expected:
+        assert_allclose(objective_of(logits, labels, groups, **settings), value, 1e-5)
 
 
 def test_cross_view_trains_on_a_blended_second_view_and_keeps_the_first_s_statistics():
@@ -209,11 +207,11 @@ def test_cross_view_trains_on_a_blended_second_view_and_keeps_the_first_s_statis
             return self.norm(super().__call__(x))
 
     config = RunConfig(objective="cross-view", batch_size=1000, blend=0.4, strength=3)
-    trainer = Trainer(config, DeviceData(DIGITS), model := Normed())
+    trainer = assemble(config, DeviceData(DIGITS), model=(model := Normed()))
     images, labels = DIGITS.splits["train"].take(trainer.batches()[0])
     first = (images - images.mean()) / images.std()
     views = [nnx.clone(model)(x) for x in (first, 0.6 * first + 0.4 * np.roll(first, 1, 0))]
-    (log,) = rj.training.loop.run_epoch([trainer], lambda _: None)
+    (log,) = run_epoch([trainer])
     assert_allclose(log["objective"], rj.cross_view_loss(views, labels, strength=3).mean(), 1e-5)
     variance = model.dense(first.reshape(-1, 64)).var(0)
     assert_allclose(trainer.state.buffers["norm"]["var"], variance, 1e-4)
@@ -222,7 +220,8 @@ def test_cross_view_trains_on_a_blended_second_view_and_keeps_the_first_s_statis
 def test_a_folder_without_the_newest_settings_is_the_same_run(trained, tmp_path):
     copy = shutil.copytree(trained[0], tmp_path / "older")
     description = json.loads((copy / "config.json").read_text())
-    del description["config"]["strength"], description["config"]["blend"]
+    for name in "blend", "optimizer", "warmup_epochs", "momentum":
+        del description["config"][name]
     (copy / "config.json").write_text(json.dumps(description))
     assert quiet(CNN, copy)[1].metrics == rj.read_run(trained[0]).metrics
     assert rj.studies.read_sweep(copy)[0].status == "finished"
@@ -231,23 +230,20 @@ def test_a_folder_without_the_newest_settings_is_the_same_run(trained, tmp_path)
 @pytest.mark.parametrize("gamma", [0.0, 0.5, 3.0])
 def test_focal_gradient_is_finite_for_confident_examples(gamma):
     def focal(logits):
-        return step._objective(
-            "focal", {"gamma": jnp.float32(gamma)}, logits[None], jnp.zeros(2, int), None
-        )[0]
+        return objective_of(logits, jnp.zeros(2, int), objective="focal", gamma=gamma)
 
-    assert np.isfinite(jax.jit(jax.grad(focal))(jnp.array([[200.0, 0, 0], [-200, 0, 0]]))).all()
+    assert np.isfinite(jax.grad(focal)(jnp.array([[200.0, 0, 0], [-200, 0, 0]]))).all()
 
 
-def test_own_model_with_dropout_and_running_lambda_resumes_exactly(tmp_path, monkeypatch):
+def test_own_model_with_dropout_and_running_lambda_resumes_exactly(tmp_path):
     config, model = (
-        RunConfig(epochs=3, objective="inverse-rate", s=6, decay=0.9),
+        RunConfig(epochs=3, objective="inverse-rate", s=6, overlap=0.5, decay=0.9),
         Linear(dropout=0.3),
     )
-    before, batches = np.array(model.dense.kernel[...]), Trainer.batches
+    before = np.array(model.dense.kernel[...])
     _, unbroken = quiet(config, model=model)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
-        patch.setattr(Trainer, "batches", lambda x: 1 / 0 if len(x.history) == 2 else batches(x))
-        quiet(config, tmp_path, model=model)
+    with pytest.raises(ZeroDivisionError):
+        quiet(config, tmp_path, model=model, on_epoch=lambda line: 1 / (line["epoch"] - 2))
     with pytest.raises(ValueError, match="has not finished"):
         rj.read_run(tmp_path)
     _, resumed = quiet(config, tmp_path, model=model)
@@ -288,7 +284,7 @@ def test_no_epochs_give_the_initial_model(tmp_path):
 def test_divergence_keeps_the_last_good_checkpoint(tmp_path):
     with pytest.raises(DivergedError, match=r"diverged in epoch [2-9]"):
         quiet(RunConfig(learning_rate=100, weight_decay=10), tmp_path, model=Linear())
-    with pytest.raises(ValueError, match=r"no results.*lower `learning_rate`"):
+    with pytest.raises(ValueError, match=r"no results.*lower learning rate"):
         rj.read_run(tmp_path)
     assert np.isfinite(load_model(tmp_path, Linear()).network.dense.kernel[...]).all()
 
@@ -303,13 +299,20 @@ def test_divergence_keeps_the_last_good_checkpoint(tmp_path):
         ({"objective": "kl-dro", "s": 5.6}, r"saturates.*under 5\.55"),
         ({"objective": "kl-dro", "s": 121, "decay": 0.99}, "saturates"),
         ({"objective": "dro"}, "must be one of"),
+        ({"objective": "inverse-rate", "decay": 0.9}, "`decay` needs `s`"),
+        ({"objective": "cross-view", "lam": -1}, "`lam` must be at least 0"),
+        ({"objective": "cross-view", "blend": 0}, "views would be equal"),
+        ({"objective": "group-dro"}, "needs groups"),
+        ({"objective": "cvar", "share": 2}, "`share`"),
+        ({"warmup_epochs": 200}, "under `epochs`"),
+        ({"init_from": "nowhere"}, "nowhere"),
         ({"epochs": 1.5}, "whole number"),
         ({"learning_rate": float("nan")}, "finite"),
     ],
 )
 def test_bad_settings_are_refused_before_anything_is_written(settings, message, tmp_path):
-    with pytest.raises(ValueError, match=message):
-        quiet(RunConfig(**settings), tmp_path / "run")
+    with pytest.raises((ValueError, OSError), match=message):
+        quiet(RunConfig(**settings), tmp_path / "run", model=Linear())
     assert not list(tmp_path.iterdir())
 
 
