@@ -10,11 +10,16 @@ from ratejax.analysis.bounds import (
     chernoff_bound,
     dro_gap,
     effective_size,
+    examples_needed,
     pac_chernoff,
     resolution,
+    selection_gap,
 )
+from ratejax.analysis.certificates import Certificate, certify
 from ratejax.analysis.collect import augmented_losses, collect_losses, collect_sketch
+from ratejax.analysis.comparisons import Comparison, compare
 from ratejax.analysis.metrics import Metrics, calibration_error, metrics
+from ratejax.analysis.occam import least_parameters, occam_bound
 from ratejax.analysis.proxies import (
     distance_from_init,
     input_bound,
@@ -24,10 +29,8 @@ from ratejax.analysis.proxies import (
     parameter_norm,
 )
 from ratejax.analysis.smoothness import (
-    Comparison,
     Smoothness,
     SmoothnessBound,
-    compare,
     smoothest,
     smoothness,
     smoothness_bound,
@@ -43,12 +46,22 @@ from ratejax.core.estimates import (
     tilted_risk,
 )
 from ratejax.core.grid import Grid
+from ratejax.core.groups import group_means
+from ratejax.core.risks import chi2_dro, cvar
 from ratejax.core.sketches import Sketch, merge, sketch
 from ratejax.core.tilts import Tilt
 from ratejax.objectives.cross_entropy import log_loss
 from ratejax.objectives.cross_view import cross_view_loss
 from ratejax.objectives.gradients import microbatched_value_and_grad, transformed_loss
 from ratejax.objectives.regularizer import regularized_loss
+from ratejax.objectives.robust import (
+    GroupDiagnostics,
+    GroupState,
+    TailDiagnostics,
+    chi2_dro_transform,
+    cvar_transform,
+    group_dro_transform,
+)
 from ratejax.objectives.transforms import (
     Diagnostics,
     LossTransform,
@@ -62,9 +75,12 @@ from ratejax.runs import Run, read_run
 
 __all__ = [
     "Band",
+    "Certificate",
     "Comparison",
     "Diagnostics",
     "Grid",
+    "GroupDiagnostics",
+    "GroupState",
     "LossTransform",
     "Metrics",
     "PacChernoff",
@@ -73,22 +89,31 @@ __all__ = [
     "Sketch",
     "Smoothness",
     "SmoothnessBound",
+    "TailDiagnostics",
     "Tilt",
     "TransformState",
     "augmented_losses",
     "bootstrap",
     "calibration_error",
+    "certify",
     "cgf",
     "chernoff_bound",
+    "chi2_dro",
+    "chi2_dro_transform",
     "collect_losses",
     "collect_sketch",
     "combine",
     "compare",
     "cross_view_loss",
+    "cvar",
+    "cvar_transform",
     "distance_from_init",
     "dro_gap",
     "effective_size",
+    "examples_needed",
     "fit_temperature",
+    "group_dro_transform",
+    "group_means",
     "implicit_weights",
     "input_bound",
     "input_gradient_norm",
@@ -96,18 +121,21 @@ __all__ = [
     "inverse_rate_transform",
     "kl_dro",
     "kl_dro_transform",
+    "least_parameters",
     "lipschitz_estimate",
     "log_loss",
     "merge",
     "metrics",
     "microbatched_value_and_grad",
     "norm_bound",
+    "occam_bound",
     "pac_chernoff",
     "parameter_norm",
     "rate",
     "read_run",
     "regularized_loss",
     "resolution",
+    "selection_gap",
     "sketch",
     "smoothest",
     "smoothness",

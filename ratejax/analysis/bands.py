@@ -1,121 +1,131 @@
-"""Bootstrap bands around any curve of the losses."""
+"""Confidence bands around any curve of the losses."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.scipy.special import ndtr, ndtri
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+from jax.core import Tracer
 
+from ratejax.analysis import influence, resampling
 from ratejax.analysis.bounds import Losses
-from ratejax.core.inputs import Values, as_array, nan_unless
-from ratejax.core.sketches import Sketch
+from ratejax.analysis.held_out import HeldOut, held_out, held_out_pair, pooled
+from ratejax.analysis.intervals import REASONS, Doubt
+from ratejax.analysis.resampling import Curve
+from ratejax.analysis.units import MOST_UNITS
+from ratejax.core import estimates
+from ratejax.core.inputs import Values, as_array
+from ratejax.core.solver import Given
 
-Curve = Callable[[Any, Any], Array]
 
-_FEWEST_GROUPS = 20
-
-
-class Band(NamedTuple):
-    """A curve with a confidence interval at each of its points.
-
-    Attributes:
-        estimate: The curve of the sample itself.
-        low: The lower ends.
-        high: The upper ends.
-    """
-
+class _Ends(NamedTuple):
     estimate: Array
     low: Array
     high: Array
 
 
-def pooled(losses: Losses) -> Any:
-    """One model's losses as one sample: sketches of groups side by side, or the array itself."""
-    if isinstance(losses, Sketch):
-        return Sketch(*(field.ravel() for field in losses))
-    array = as_array(losses)
-    if jnp.ndim(array) != 1:
-        raise ValueError(f"Pass one model's losses, of shape (n,); got shape {jnp.shape(array)}.")
-    return array
+@jax.tree_util.register_pytree_node_class
+class Band(_Ends):
+    """A curve with a confidence interval at each of its points: `(estimate, low, high)`.
+
+    Attributes:
+        estimate: The curve of the sample itself.
+        low: The lower ends, or NaN where no interval can be trusted.
+        high: The upper ends, or NaN.
+        reason: Why the ends are NaN, in words; "" where they are not.
+    """
+
+    _doubt: Any = Doubt.NONE
+
+    @property
+    def reason(self) -> np.ndarray:
+        return np.array(list(REASONS.values()))[np.asarray(self._doubt)]
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
+        return (*self, self._doubt), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, fields: tuple[Any, ...]) -> Self:
+        band = cls(*fields[:3])
+        band._doubt = fields[3]
+        return band
 
 
-def units(losses: Losses) -> int:
-    """How many things a resample draws: examples, or sketches of groups of them."""
-    if not isinstance(losses, Sketch):
-        return len(pooled(losses))
-    if losses.points.ndim != 2 or len(losses.points) < _FEWEST_GROUPS:
-        raise ValueError(
-            f"One sketch cannot be resampled. Sketch {_FEWEST_GROUPS} or more random groups of "
-            "equal size, as in rj.sketch(shuffled.reshape(100, -1))."
-        )
-    return len(losses.points)
+class _Reading(NamedTuple):
+    """How a built-in curve reads the tilt."""
+
+    given: Given
+    upper: bool
+    factor: Callable[[np.ndarray], np.ndarray] = np.ones_like  # of λ, on a risk or a deviation
 
 
-@partial(jax.jit, static_argnums=(0, 4))
-def resampled(curve: Curve, losses: Any, points: Array, key: Array, resamples: int) -> Array:
-    """The curve of the sample, then of each resample. One key and size draw the same examples."""
-    count = units(losses)
-
-    def of_resample(number: Array) -> Array:
-        drawn = jax.random.randint(jax.random.fold_in(key, number), (count,), 0, count)
-        drawn = jnp.where(number == 0, jnp.arange(count), drawn)
-        return curve(pooled(jax.tree.map(lambda x: x[drawn], losses)), points)
-
-    return lax.map(of_resample, jnp.arange(resamples + 1))
+_BUILT_IN: dict[Any, _Reading] = {
+    estimates.cgf: _Reading("lam", False, np.positive),
+    estimates.rate: _Reading("a", False, np.negative),
+    estimates.inverse_rate: _Reading("s", False),
+    estimates.kl_dro: _Reading("s", True),
+    estimates.tilted_risk: _Reading("lam", True),
+}
 
 
-def difference(first: Array, second: Array, paired: bool) -> Array:
-    """The difference of two `resampled` curves of one key. Shifted by one, they are unpaired."""
-    if not paired:
-        second = jnp.concatenate([second[:1], jnp.roll(second[1:], 1, axis=0)])
-    return jnp.where(first == second, 0, first - second)  # two infinite rates are equal
-
-
-def check_level(level: float, resamples: int) -> None:
-    """Refuse a confidence level that so few resamples cannot show."""
+def check_level(level: float) -> None:
+    """Refuse a confidence level that is none."""
     if not 0 < level < 1:
         raise ValueError(f"`level` must lie between 0 and 1, such as 0.95; got {level}.")
-    if resamples < (least := round(2 / (1 - level))):
-        raise ValueError(
-            f"A band at level {level} needs {least} or more resamples, got {resamples}."
-        )
 
 
-@jax.jit
-def band(curves: Array, level: float) -> Band:
-    """The bias-corrected percentile interval (Efron, 1987) of `resampled` curves."""
-    estimate, draws, count = curves[:1], curves[1:], len(curves) - 1
-    below = jnp.sum(draws < estimate, axis=0) + jnp.sum(draws <= estimate, axis=0)
-    bias = ndtri((below.astype(jnp.float32) / 2 + 0.5) / (count + 1))
-    reach = ndtri(jnp.float32((1 + level) / 2))
-    # The correction only ever widens the interval: near saturation it rests on too few losses.
-    shares = ndtr(jnp.minimum(2 * bias, 0) - reach), ndtr(jnp.maximum(2 * bias, 0) + reach)
-    # On average the k-th of n sorted draws has a share k/(n + 1) of the distribution under it.
-    ranks = jnp.clip(jnp.round(jnp.stack(shares) * (count + 1)) - 1, 0, count - 1).astype(jnp.int32)
-    low, high = jnp.take_along_axis(jnp.sort(draws, axis=0), ranks, axis=0)
-    validity = nan_unless(~jnp.isnan(curves).any(axis=0), curves.dtype)
-    return Band(estimate[0], low * validity, high * validity)
+def _traced(*trees: Any) -> bool:
+    return any(isinstance(x, Tracer) for x in jax.tree.leaves(trees))
 
 
-def require_pairing(losses: Losses, other: Losses, paired: bool | None) -> bool:
-    """The `paired` argument, which has no safe default for samples of one size."""
-    sizes = units(losses), units(other)
-    if paired is None and sizes[0] == sizes[1]:
-        raise TypeError(
-            "Say whether both samples hold the same examples in the same order: pass paired=True "
-            "or paired=False."
-        )
-    if paired and sizes[0] != sizes[1]:
-        raise ValueError(f"Paired samples must have one size, got {sizes}. Pass paired=False.")
-    return bool(paired)
+def _on_host(function: Callable[..., Any], shapes: Any, *arguments: Any) -> Any:
+    """Call a function of NumPy arrays, also under jit and vmap."""
+
+    def typed(*arguments: Any) -> Any:
+        results = function(*jax.tree.map(np.asarray, arguments))
+        return jax.tree.map(lambda x, like: x.astype(like.dtype), results, shapes)
+
+    if not _traced(arguments):
+        return typed(*arguments)
+    return jax.pure_callback(typed, shapes, *lax.stop_gradient(arguments), vmap_method="sequential")
 
 
-def as_resamplable(losses: Losses) -> Any:
-    """Losses or sketches of groups, ready to pass into jit."""
-    return losses if isinstance(losses, Sketch) else pooled(losses)
+def _by_influence(
+    reading: _Reading, samples: list[HeldOut], points: Any, paired: bool, level: float, shapes: Any
+) -> Any:
+    given, upper, factor = reading
+    sign, lams = -1 if upper else 1, [None] * len(samples)
+    if given == "lam":
+        lams = [sign * points] * len(samples)
+    elif _traced(samples, points):  # a callback must not call JAX
+        options = {given: points, "tail": "upper" if upper else "lower"}
+        lams = [sign * estimates.tilt(pooled(x.losses), **options).lam for x in samples]
+
+    def of_sample(sample: HeldOut, lam: np.ndarray | None, points: np.ndarray) -> Any:
+        pool = sample.pool()
+        lam = pool.lams(given, points, upper) if lam is None else lam.astype(np.float64)
+        found = influence.tilted(pool, np.nan_to_num(lam, False, 0, np.inf, -np.inf), not upper)
+        factors = factor(lam)
+        found = found.influence.times(np.where(np.isfinite(factors), factors, 0))
+        return found._replace(doubt=np.maximum(found.doubt, np.isinf(factors) * Doubt.SATURATION))
+
+    def margins(samples: list[HeldOut], lams: list[Any], points: np.ndarray) -> Any:
+        if not all(x.is_finite() for x in samples):
+            return np.full((2, len(points)), np.nan), np.full(len(points), Doubt.NOT_FINITE)
+        first, *other = (of_sample(*x, points) for x in zip(samples, lams, strict=True))
+        found = first.minus(other[0], paired) if other else first
+        return influence.margins(found, level, bool(other))
+
+    return _on_host(margins, shapes, samples, lams, points)
+
+
+def _layout(sample: HeldOut) -> resampling.Layout:
+    n = sample.size
+    shapes = (ShapeDtypeStruct((x,), np.int32) for x in (n, min(n, MOST_UNITS)))
+    return _on_host(partial(resampling.layout, n=n), resampling.Layout(*shapes), sample.groups)
 
 
 def bootstrap(
@@ -123,7 +133,8 @@ def bootstrap(
     losses: Losses,
     points: Values,
     *,
-    key: Array,
+    key: Array | None = None,
+    groups: Any = None,
     minus: Losses | None = None,
     paired: bool | None = None,
     resamples: int = 1000,
@@ -131,37 +142,70 @@ def bootstrap(
 ) -> Band:
     """A pointwise confidence band for a curve, or for the difference of two models' curves.
 
-    A resample holds nothing under the sample's least loss, so near saturation a band covers less
-    than `level`. Trust it where the `effective_size` is 50 or more. It also covers less if a
-    few huge losses make up the variance, as with the squared errors of heavy-tailed data.
+    The library's curves need one pass over the losses; any other function is resampled. Where a
+    band would cover less than `level`, its ends are NaN and its `reason` says why: a heavy tail,
+    few groups, or a tilt near saturation.
 
     Args:
-        curve: `cgf`, `rate`, `inverse_rate`, `kl_dro`, or any JAX function of `(losses, points)`.
-        losses: Held-out losses, of shape (n,). For more than fit in memory, a `Sketch` of shape
-            (groups,), of random groups of equal size; the groups are then resampled.
+        curve: `cgf`, `rate`, `inverse_rate`, `kl_dro`, `tilted_risk`, or any JAX function of
+            `(losses, points)`. `kl_dro` at s = 0 is the mean.
+        losses: Held-out losses, of shape (n,). Or a NumPy masked array (sequence, token), whose
+            rows are groups; or, for more than fit in memory, a `Sketch` of shape (groups,).
         points: Where to evaluate the curve, of any shape P.
-        key: A PRNG key.
+        key: A PRNG key for the resamples; by default a fixed one.
+        groups: An id for each loss, such as its document or patient. Groups are independent of
+            each other. None means that neighbouring losses may depend on each other, and
+            `np.arange(n)` that they do not. Unpaired samples may take a pair `(ids, other_ids)`.
         minus: Another model's losses, whose curve is subtracted.
-        paired: With `minus`: whether both hold the same examples in the same order. The same
-            examples are then drawn for both, which narrows the band.
-        resamples: How many resamples to draw.
+        paired: With `minus`: whether both hold the same examples in the same order, which narrows
+            the band.
+        resamples: How many resamples to draw, for a function of your own.
         level: The confidence level.
 
     Returns:
         A `Band` whose fields have shape P.
 
     Examples:
-        >>> losses = jax.random.exponential(jax.random.key(0), (1000,))
-        >>> band = rj.bootstrap(rj.inverse_rate, losses, 0.1, key=jax.random.key(1))
-        >>> print(band.low < band.estimate < band.high)
-        True
+        >>> losses, documents = jnp.arange(1000) * 0.618 % 1, jnp.arange(1000) // 20
+        >>> band = rj.bootstrap(rj.kl_dro, losses, jnp.array([0.1, 6.0]), groups=documents)
+        >>> print(band.low < band.estimate, band.reason[1])
+        [ True False] near saturation the result rests on too few extreme losses
     """
-    check_level(level, resamples)
+    check_level(level)
+    if resamples < (least := round(2 / (1 - level))) and curve not in _BUILT_IN:
+        raise ValueError(
+            f"A band at level {level} needs {least} or more resamples, got {resamples}."
+        )
     points = as_array(points)
-    jax.eval_shape(lambda: curve(pooled(losses), points))  # lets its checks see concrete points
-    curves = resampled(curve, as_resamplable(losses), points, key, resamples)
-    if minus is not None:
-        paired = require_pairing(losses, minus, paired)
-        others = resampled(curve, as_resamplable(minus), points, key, resamples)
-        curves = difference(curves, others, paired)
-    return band(curves, level)
+    if minus is None:
+        samples, paired = [held_out(losses, groups)], False
+    else:
+        *samples, paired = held_out_pair(losses, minus, groups, paired)
+    first, *other = (jnp.asarray(curve(pooled(x.losses), points)) for x in samples)
+    # Two infinite rates are equal.
+    estimate = jnp.where(first == other[0], 0, first - other[0]) if other else first
+    dtype = jnp.result_type(estimate, jnp.float32)
+    shapes = ShapeDtypeStruct((2, first.size), dtype), ShapeDtypeStruct((first.size,), np.int32)
+
+    if curve in _BUILT_IN:
+        flat = np.reshape(points, -1)
+        reach, doubt = _by_influence(_BUILT_IN[curve], samples, flat, paired, level, shapes)
+    else:
+        key = jax.random.key(0) if key is None else key
+        for sample in samples:
+            resampling.require_digits(sample.losses)
+        layouts = [_layout(x) for x in samples]
+        drawn = [
+            (resampling.draws(curve, x.losses, units, points, key, resamples), units)
+            for x, units in zip(samples, layouts, strict=True)
+        ]
+        reach, doubt = _on_host(
+            lambda x: influence.margins(resampling.influence(x, paired), level, bool(other)),
+            shapes,
+            drawn,
+        )
+    below, above = reach.reshape(2, *first.shape)
+    low = estimate - below
+    if curve in _BUILT_IN and not (other or _BUILT_IN[curve].upper):
+        low = jnp.maximum(low, 0)
+    return Band.tree_unflatten(None, (estimate, low, estimate + above, doubt.reshape(first.shape)))

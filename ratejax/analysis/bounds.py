@@ -1,12 +1,22 @@
 """Bounds that follow from a rate function. From a sample they are estimates, not certificates."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from ratejax.core.estimates import inverse_rate, rate, tilt, tilted_risk
-from ratejax.core.inputs import Values, as_array, as_floats, check_range, nan_unless
+from ratejax.core.estimates import Tail, inverse_rate, rate, tilt, tilted_risk
+from ratejax.core.inputs import (
+    Values,
+    as_array,
+    as_floats,
+    both,
+    check_range,
+    checked_losses,
+    nan_unless,
+    unmasked,
+)
 from ratejax.core.sketches import Sketch
 
 Losses = Values | Sketch
@@ -56,27 +66,101 @@ def resolution(losses: Losses) -> Resolution:
     return Resolution(end.s, end.a)
 
 
-def effective_size(losses: Losses, s: Values) -> Array:
+def _one_model(losses: Losses) -> tuple[Losses, Any, Any]:
+    """A sample that may have been shifted, its mask, and its size."""
+    if isinstance(losses, Sketch):
+        shape, found = losses.points.shape, (losses, None, losses.weights.sum())
+    else:
+        values, _, where, _ = checked_losses(losses)
+        shape, found = values.shape, (values, where, len(values) if where is None else where.sum())
+    if len(shape) != 1:
+        raise ValueError("Pass one model's losses, of shape (n,). Use vmap for several models.")
+    return found
+
+
+def effective_size(losses: Losses, s: Values, *, tail: Tail = "lower") -> Array:
     """How many examples the tilt at s rests on: 1/Σq², which is n at s = 0.
 
     Args:
         losses: One model's losses, of shape (n,), or a `Sketch` of unweighted losses.
         s: Non-negative divergences, of any shape P.
+        tail: "lower" as in `inverse_rate`, or "upper" as in `kl_dro`, where it is often far less.
 
     Returns:
-        Sizes of shape P. At saturation it is the number of ties for the least loss.
+        Sizes of shape P. At saturation it is the number of ties for the extreme loss.
 
     Examples:
         >>> print(*(f"{n:.1f}" for n in rj.effective_size(jnp.array([0, 1, 2, 7]), [0, 0.1, 2])))
         4.0 3.4 1.0
     """
-    found = tilt(losses, s=s)
-    if found.lam.shape != jnp.shape(as_array(s)):
-        raise ValueError("Pass one model's losses, of shape (n,). Use vmap for several models.")
-    n = losses.weights.sum() if isinstance(losses, Sketch) else len(as_array(losses))
-    lam = jnp.where(found.saturated, 0, found.lam)
-    once, twice = tilted_risk(losses, jnp.stack([-lam, -2 * lam]))
-    return n * jnp.exp(-jnp.maximum(2 * lam * (once - twice), found.s))
+    losses, where, n = _one_model(losses)
+    found = tilt(losses, s=s, tail=tail, where=where)
+    lam = jnp.where(found.saturated, 0, found.lam) * (1 if tail == "upper" else -1)
+    once, twice = tilted_risk(losses, jnp.stack([lam, 2 * lam]), where=where)
+    return n * jnp.exp(-jnp.maximum(2 * lam * (twice - once), found.s))
+
+
+def selection_gap(
+    losses: Losses, candidates: Values, *, n: Values | None = None, delta: Values = 0.05
+) -> Array:
+    """How much of a score can be luck, if it was the best of several: I⁻¹(log(K/δ)/n).
+
+    With probability 1 - δ, none of K models has a mean loss on n independent examples that lies
+    further than its own gap under its expected loss. From a sample the gap is an estimate.
+
+    Args:
+        losses: The chosen model's held-out losses, of shape (m,), or a `Sketch`.
+        candidates: K, the number of models, settings or checkpoints that were tried.
+        n: The number of examples on which they were compared; by default m.
+        delta: δ.
+
+    Returns:
+        What to add to its mean loss.
+
+    Examples:
+        >>> print(f"{rj.selection_gap(jnp.array([0, 1, 2, 7]), candidates=20, n=100):.4f}")
+        0.8728
+    """
+    losses, where, size = _one_model(losses)
+    checked_number(candidates, "candidates", 1)
+    s = complexity(1, size if n is None else n, candidates, delta)
+    return inverse_rate(losses, s, where=where)
+
+
+def examples_needed(losses: Values, other: Values, *, delta: Values = 0.05) -> Array:
+    """How many independent examples rank two models rightly, but for a chance δ.
+
+    It is log(1/δ)/I(d̄), rounded up, for the paired differences d, turned so that their mean d̄ is
+    positive. It takes the sample's difference for the true one, so it is rough where that is within
+    chance. For examples in groups, pass each group's summed losses, and read it as groups.
+
+    Args:
+        losses: One model's losses, of shape (n,).
+        other: The other model's, on the same examples in the same order.
+        delta: δ.
+
+    Returns:
+        A whole number of at least 1, as a float; ∞ if the means are equal.
+
+    Examples:
+        >>> print(rj.examples_needed(jnp.array([0, 1, 2, 3]), jnp.array([1, 1, 1, 1])))
+        30.0
+    """
+    (first, kept), (second, also_kept) = unmasked(losses), unmasked(other)
+    if np.ndim(first) != 1 or np.shape(first) != np.shape(second):
+        raise ValueError(
+            f"Pass two models' losses on the same examples, each of shape (n,); got shapes "
+            f"{np.shape(first)} and {np.shape(second)}."
+        )
+    # Subtracting before anything is narrowed keeps a small difference's digits.
+    first, second = (
+        as_floats(x, "losses") if isinstance(x, Array) else x.astype(float) for x in (first, second)
+    )
+    gaps, where = first - second, both(kept, also_kept)
+    mean = tilted_risk(gaps, 0.0, where=where)
+    rates = rate(jnp.where(mean < 0, -gaps, gaps), jnp.abs(mean), where=where)
+    surprise = -jnp.log(checked_number(delta, "delta", 1e-37, 1))
+    return jnp.maximum(jnp.ceil(surprise / rates), 1)
 
 
 def chernoff_bound(losses: Losses, a: Values, n: Values) -> Array:
@@ -175,10 +259,14 @@ def pac_chernoff(
     if found.a.shape != s.shape:
         raise ValueError("Pass one model's losses, of shape (m,). Use vmap for several models.")
     train_loss = train_loss.astype(found.a.dtype)
-    gap = mean_loss(losses) - found.a
-    consistent = (gap >= -TIE * found.a) & (gap <= train_loss + TIE * found.a)
-    bound = train_loss + found.a
-    return PacChernoff(bound, train_loss, found.a, s, gap, found.saturated, consistent)
+    return pac_record(train_loss, mean_loss(losses), found.a, s, found.saturated)
+
+
+def pac_record(train_loss: Any, mean: Any, a: Any, s: Any, saturated: Any) -> PacChernoff:
+    """The bound, from the held-out mean and the inverse rate `a` at its s."""
+    gap = mean - a
+    consistent = (gap >= -TIE * a) & (gap <= train_loss + TIE * a)
+    return PacChernoff(train_loss + a, train_loss, a, s, gap, saturated, consistent)
 
 
 def dro_gap(losses: Losses, s: Values) -> Array:

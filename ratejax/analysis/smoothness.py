@@ -5,29 +5,27 @@ compared: they are finite, and s has no units.
 """
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ratejax.analysis import bands
 from ratejax.analysis.bounds import (
     TIE,
     Losses,
     PacChernoff,
-    Resolution,
-    effective_size,
     mean_loss,
     resolution,
 )
+from ratejax.analysis.held_out import pooled
 from ratejax.core.estimates import inverse_rate, tilted_risk
-from ratejax.core.inputs import nan_unless
+from ratejax.core.inputs import checked_losses, nan_unless
+from ratejax.core.sketches import Sketch
 
 DIVERGENCES = np.logspace(-4, 1.5, 67, dtype=np.float32)  # 12 to a decade
 
-_LEAST_EFFECTIVE_SIZE = 50  # under this, bands cover too little to decide anything
 _POINTS, _LEAST_S = 256, 1e-6
 
 
@@ -63,7 +61,13 @@ def smoothness(losses: Losses, other: Losses) -> Smoothness:
         >>> print(f"{rj.smoothness(coin, rare).beta:.2f}", rj.smoothness(rare, coin).beta)
         0.10 0.0
     """
-    return _smoothness(bands.pooled(losses), bands.pooled(other))
+    return _smoothness(_centred(losses), _centred(other))
+
+
+def _centred(losses: Losses) -> Losses:
+    """A shift changes no rate, and may save digits."""
+    sample = pooled(losses)
+    return sample if isinstance(sample, Sketch) else checked_losses(sample).losses
 
 
 @jax.jit
@@ -86,101 +90,6 @@ def _smoothness(losses: Losses, other: Losses) -> Smoothness:
     beta = jnp.where(throughout, end.a, jnp.where(smoother, beta, 0))
     s = jnp.where(throughout, end.s, jnp.where(smoother, s, 0))
     return Smoothness(beta * validity, s * validity, throughout)
-
-
-class Comparison(NamedTuple):
-    """What two samples show of their models' smoothness, beyond chance.
-
-    Attributes:
-        verdict: Whether the first model is "smoother" or "rougher", or "cannot tell".
-        beta: Up to which deviation the verdict is supported; 0 for "cannot tell".
-        s: The smoother model's rate there.
-    """
-
-    verdict: Literal["smoother", "rougher", "cannot tell"]
-    beta: float
-    s: float
-
-
-def checked_resolution(losses: Losses) -> Resolution:
-    """The `resolution` of one model's losses, which must be finite."""
-    end = resolution(bands.pooled(losses))
-    if not np.isfinite(float(end.a)):
-        raise ValueError("The losses hold NaN or infinite values. Remove those examples.")
-    return end
-
-
-def trusted(losses: Losses, s: np.ndarray) -> np.ndarray:
-    """At which s the tilt rests on enough examples for a band to be trusted."""
-    return np.asarray(effective_size(bands.pooled(losses), s)) >= _LEAST_EFFECTIVE_SIZE
-
-
-class Evidence(NamedTuple):
-    """A sample's resampled inverse rates at `DIVERGENCES`, and where they can be trusted."""
-
-    curves: Array
-    trusted: np.ndarray
-    resolution: Resolution
-
-
-def evidence(losses: Losses, key: Array, resamples: int) -> Evidence:
-    """All that a comparison needs of one sample."""
-    curves = bands.resampled(
-        inverse_rate, bands.as_resamplable(losses), DIVERGENCES, key, resamples
-    )
-    return Evidence(curves, trusted(losses, DIVERGENCES), checked_resolution(losses))
-
-
-def decide(first: Evidence, second: Evidence, paired: bool, level: float) -> Comparison:
-    """Test each s in turn, and stop at the first doubt. That order needs no correction."""
-    _, low, high = jax.device_get(
-        bands.band(bands.difference(first.curves, second.curves, paired), level)
-    )
-    margin = TIE * np.asarray(first.curves[0])
-    for verdict, clear, winner in (
-        ("smoother", high < -margin, first),
-        ("rougher", low > margin, second),
-    ):
-        if count := int(np.cumprod(clear & first.trusted & second.trusted).sum()):
-            beta = float(np.asarray(winner.curves)[0, count - 1])
-            s = min(float(DIVERGENCES[count - 1]), float(winner.resolution.s))
-            return Comparison(verdict, beta, s)  # pyright: ignore
-    return Comparison("cannot tell", 0.0, 0.0)
-
-
-def compare(
-    losses: Losses,
-    other: Losses,
-    *,
-    key: Array,
-    paired: bool | None = None,
-    resamples: int = 1000,
-    level: float = 0.95,
-) -> Comparison:
-    """Whether a model is smoother than another, by a bootstrap. It runs outside jit.
-
-    The verdict reaches as far as the band of the inverse rates' difference excludes 0, and both
-    samples keep an `effective_size` of 50. It is about two models, not their training methods.
-
-    Args:
-        losses: The model's held-out losses, as in `bootstrap`.
-        other: The other model's.
-        key: A PRNG key.
-        paired: As in `bootstrap`.
-        resamples: As in `bootstrap`.
-        level: As in `bootstrap`.
-
-    Returns:
-        A `Comparison`.
-
-    Examples:
-        >>> losses, key = jax.random.exponential(jax.random.key(0), (400,)), jax.random.key(1)
-        >>> rj.compare(losses, 1.1 * losses, key=key, paired=True, resamples=200).verdict
-        'smoother'
-    """
-    bands.check_level(level, resamples)
-    paired = bands.require_pairing(losses, other, paired)
-    return decide(evidence(losses, key, resamples), evidence(other, key, resamples), paired, level)
 
 
 class SmoothnessBound(NamedTuple):
@@ -216,7 +125,7 @@ def smoothness_bound(losses: Losses, other: Losses, pac: PacChernoff) -> Smoothn
         >>> print(f"{rj.smoothness_bound(losses, 2 * losses, pac).bound:.2f}")
         5.01
     """
-    losses, other = bands.pooled(losses), bands.pooled(other)
+    losses, other = pooled(losses), pooled(other)
     found = smoothness(losses, other)
     applies = found.throughout | ((found.beta >= pac.inverse_rate) & (found.s >= pac.s))
     applies &= pac.consistent & (tilted_risk(other, -jnp.inf) >= 0)

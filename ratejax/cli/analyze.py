@@ -3,110 +3,108 @@
 import sys
 from json import dumps
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
 import tyro
-from matplotlib.figure import Figure
 
-from ratejax import plots
+from ratejax.cli import answers
 from ratejax.cli.output import print_table
-from ratejax.cli.verdict import Findings, verdict
-from ratejax.evaluation.candidates import Candidate, read_candidates
-from ratejax.evaluation.findings import BoundSettings, findings
-from ratejax.plots.curves import draw_inverse_rate
-from ratejax.plots.style import FigureFormat
-from ratejax.runs import make_folder
+from ratejax.evaluation import carriers, figures
+from ratejax.evaluation.candidates import Reading, read_candidates
+from ratejax.evaluation.findings import Settings, findings, gather
+from ratejax.evaluation.sources import Meaning
+from ratejax.plots.style import FigureFormat, as_bytes, printable
+from ratejax.runs.outputs import Outputs
 
-_FIGURES = "cgf", "rate", "inverse_rate"
-_HEADS = (
-    "",
-    "size",
-    "mean",
-    "variance",
-    "train loss",
-    "I⁻¹(0.1) [95% band]",
-    "largest s",
-    "largest a",
-)
-
-
-def _row(name: str, found: dict[str, Any]) -> list[str]:
-    curve = found["inverse_rate"]
-    at = int(np.abs(np.subtract(curve["s"], 0.1)).argmin())
-    band = "" if curve["low"][at] is None else f" [{curve['low'][at]:.4g}, {curve['high'][at]:.4g}]"
-    numbers = found["mean"], found["variance"], found["train_loss"], *found["resolution"].values()
-    cells = ["" if x is None else f"{x:.4g}" for x in numbers]
-    return [
-        name,
-        f"{found['size']:,}",
-        *cells[:3],
-        f"{curve['estimate'][at]:.4g}{band}",
-        *cells[3:],
-    ]
-
-
-def _write_figures(models: dict[str, Candidate], found: Findings, out: Path, format: str) -> None:
-    figures = {x: Figure((5, 3.8), dpi=200, layout="constrained") for x in _FIGURES}
-    cgf_axes, rate_axes, inverse_axes = (figure.subplots() for figure in figures.values())
-    for name, model in models.items():
-        losses, curve = model.held_out.losses, found[name]["inverse_rate"]
-        plots.cgf(losses, ax=cgf_axes, label=name)
-        band = curve["estimate"], curve["low"], curve["high"]
-        for ax in rate_axes, inverse_axes:
-            draw_inverse_rate(ax, losses, band, ax is rate_axes, name)
-    for name, figure in figures.items():
-        figure.savefig(out / f"{name}.{format}")
+_WEIGHTS = "weights.csv"
 
 
 def main(
     paths: tyro.conf.Positional[list[Path]],
-    parameters: int | None = None,
-    levels: float = 2.0**32,
-    n: int | None = None,
-    delta: float = 0.05,
-    epsilon: float = 0.01,
-    train: tuple[str, ...] = (),
     paired: bool = False,
+    group: str | None = None,
+    independent: bool = False,
+    id: str | None = None,
+    mask: str | None = None,
     arrays: tuple[str, ...] = (),
-    split: Literal["test", "validation"] = "test",
+    values: Meaning | None = None,
+    s: float = 0.1,
+    perplexity: bool = False,
+    upper: float | None = None,
+    candidates: int | None = None,
+    delta: float = 0.05,
+    weights: bool = False,
     json: bool = False,
     out: Path | None = None,
     format: FigureFormat = "png",
+    split: Literal["test", "validation"] = "test",
+    train: tuple[str, ...] = (),
+    held_out: tuple[str, ...] = (),
+    parameters: int | None = None,
+    levels: float = 2.0**32,
+    n: int | None = None,
+    epsilon: float = 0.01,
 ) -> None:
-    """Compare models by the rate functions of their held-out losses.
+    """Say which model to take, how sure that is and where it fails, from held-out losses.
 
     Args:
-        paths: Run folders, and .npy or .npz files of per-example losses.
-        parameters: P, the number of parameters. A run's folder knows it.
-        levels: k, the values that a parameter can take; by default those of float32.
-        n: The number of training examples; by default that of the training losses.
-        delta: δ, the probability that the bound fails.
-        epsilon: A model interpolates if its training loss is at most this.
+        paths: Run folders, and files of per-example losses: .npy, .npz, .safetensors, .csv, .tsv,
+            .jsonl or .parquet.
+        paired: The models saw the same examples in the same order. Run folders know this.
+        group: The column that holds each loss's document, patient or other group; or "rows", if
+            each row of an array is one sequence's losses.
+        independent: The examples do not depend on each other. By default neighbours may.
+        id: The column of examples' ids. Rows are paired and listed by it.
+        mask: The array that is 1 where a loss counts. One called mask is found without it.
+        arrays: Score only these arrays or columns.
+        values: What the files hold. Log-likelihoods are negated, and scores taken from 1.
+        s: The shift of the bad tail, as a KL divergence. It covers any subpopulation with a share
+            of exp(-s) or more.
+        perplexity: Show exp(mean loss) too, for log losses in nats.
+        upper: Certify min(loss, UPPER). Choose it before you see the losses.
+        candidates: How many models you tried on these examples, if more than you pass.
+        delta: δ, the probability that a certificate or a bound fails.
+        weights: Write each example's weight in the bad tail to weights.csv.
+        json: Print JSON in place of words. Figures are then written only with --out.
+        out: The folder for figures and weights; by default ratejax-analysis.
+        format: The figures' file type.
+        split: Which held-out losses to take, where a model has both.
         train: Which samples hold training losses, as SAMPLE or MODEL=SAMPLE. Those with the word
             "train" in their name are known without it.
-        paired: The files hold the same examples in the same order. Run folders know this.
-        arrays: Read only these arrays of the .npz files.
-        split: Which held-out losses to take, where a model has both.
-        json: Print JSON in place of the table. Figures are then written only with --out.
-        out: The folder for the figures; by default ratejax-analysis.
-        format: The figures' file type.
+        held_out: Samples that are models, although their names say "train".
+        parameters: P, the number of parameters, for the PAC-Chernoff bound. A run knows it.
+        levels: k, the values that a parameter can take; by default those of float32.
+        n: The number of training examples; by default that of the training losses.
+        epsilon: A model interpolates if its training loss is at most this.
     """
     if not paths:
-        raise ValueError("Pass at least one run folder, .npy file or .npz file.")
-    models, owners = read_candidates(paths, arrays, train, split, paired)
-    for name, whose in owners.items():
-        note = f"{name} is read as training losses of {', '.join(whose) or 'no known model'}."
-        remedy = f" Say whose with --train MODEL={name}, or rename it if it is held out."
-        print(note + remedy * (not whose), file=sys.stderr)
-    if out := out or (None if json else Path("ratejax-analysis")):
-        make_folder(out)
-    found = findings(models, BoundSettings(parameters, levels, n, delta, epsilon))
+        raise ValueError("Pass at least one run folder or file of losses.")
+    settings = Settings(s, upper, candidates, parameters, levels, n, delta, epsilon)
+    settings.check()
+    reading = Reading(arrays, train, held_out, split, paired, group, id, mask, independent, values)
+    notes: list[str] = []
+    try:
+        models = read_candidates(paths, reading, notes)
+    finally:
+        sys.stderr.writelines(f"{printable(note)}\n" for note in dict.fromkeys(notes))
+    if weights:
+        carriers.require_few_weights(models)
+    drawn = [f"{name}.{format}" for name in figures.NAMES] * (out is not None or not json)
+    names = drawn + [_WEIGHTS] * weights
+    outputs = Outputs(out or "ratejax-analysis", "analyze", names) if names else None
+
+    evidence = gather(models, s)
+    found = findings(models, evidence, settings)
     if json:
         print(dumps(found, indent=2, allow_nan=False))
     else:
-        print_table(_HEADS, (_row(name, entry) for name, entry in found.items()))
-        print(verdict(found, epsilon), flush=True)
-    if out:
-        _write_figures(models, found, out, format)
-        print(f"\nThe figures are in {out}", file=sys.stderr if json else sys.stdout)
+        print(answers.opening(found))
+        print_table(*answers.table(found, perplexity))
+        print(answers.questions(found, perplexity, epsilon), flush=True)
+    if outputs:
+        made = zip(drawn, figures.figures(evidence, s), strict=False)
+        files = {name: as_bytes(figure, format) for name, figure in made}
+        if weights:
+            files[_WEIGHTS] = carriers.weights_csv(models, {k: x.tilt for k, x in evidence.items()})
+        outputs.write(files)
+        print(f"\nIn {outputs.folder}: {', '.join(names)}", file=sys.stderr if json else sys.stdout)

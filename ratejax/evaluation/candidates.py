@@ -1,169 +1,259 @@
-"""The models to compare: their names and held-out losses, and what is known of their training."""
+"""The models in some files and run folders: their names, losses, groups and pairing."""
 
 import hashlib
-import re
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ratejax import runs
-from ratejax.evaluation import loss_files
-from ratejax.evaluation.loss_files import Loaded
+import numpy as np
 
-_SPLITS = {"train": "train", "training": "train", "test": "test"}
-_SPLITS |= dict.fromkeys(["val", "valid", "validation"], "validation")
-_FILLER = {*_SPLITS, "loss", "losses", "set"}
-_NOT_LOSSES = re.compile(r"labels?|targets?|correct|pred(iction)?s?|logits?|ids?|ind(ex|ices)|y")
+from ratejax import runs
+from ratejax.analysis.intervals import LEAST_GROUPS
+from ratejax.evaluation import arrays, names, pairing, roles
+from ratejax.evaluation.columns import Column, Sheet, in_memory
+from ratejax.evaluation.samples import Summary, summarise
+from ratejax.evaluation.sources import Meaning, Source, require_clear_shape
+from ratejax.runs.files import local_path
+
+_TABLES = ".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json", ".parquet", ".pq"
+
+
+class Reading(NamedTuple):
+    """How to read the files. The fields are the flags of `ratejax analyze`."""
+
+    arrays: tuple[str, ...] = ()
+    train: tuple[str, ...] = ()
+    held_out: tuple[str, ...] = ()
+    split: str = "test"
+    paired: bool = False
+    group: str | None = None
+    id: str | None = None
+    mask: str | None = None
+    independent: bool = False
+    values: Meaning | None = None
 
 
 class Candidate(NamedTuple):
     """A model in a comparison. Models with equal `examples`, other than None, are paired."""
 
-    held_out: Loaded
-    training: Loaded | None = None
+    source: Source
+    summary: Summary
+    training: Summary | None = None
     parameters: int | None = None
     examples: str | None = None
+    errors: Source | None = None  # a run's mistakes, as losses of 0 or 1
 
 
-class _Source(NamedTuple):
-    path: Path  # a file, or a run's folder
-    array: str | None
-
-    def parts(self) -> tuple[str, ...]:
-        path = self.path.resolve()
-        last = path.name if path.is_dir() else path.stem
-        return *path.parts[1:-1], last, *([] if self.array in (None, "arr_0") else [self.array])
+class _Sample(NamedTuple):
+    sheet: Sheet
+    column: Column | None  # None for a run's folder
+    parts: tuple[str, ...]
 
 
-def _sources(paths: Sequence[Path], arrays: Sequence[str]) -> list[_Source]:
-    sources = []
-    for path in {path.resolve(): path for path in paths}.values():
+def _sheets(paths: Sequence[Path], reading: Reading, notes: list[str]) -> list[Sheet]:
+    sheets = []
+    for path in {x.resolve(): x for x in map(local_path, paths)}.values():
         if not path.exists():
             raise FileNotFoundError(f"There is no file or folder {path}. Check the path.")
-        names = [None] if path.is_dir() else loss_files.array_names(path)
-        sources += [_Source(path, name) for name in names]
-    present = [x.array for x in sources if x.array]
-    if missing := set(arrays) - set(present):
-        raise ValueError(f"No file holds the array {min(missing)!r}; they hold {present}.")
-    for path, name in sources:
-        if (
-            name
-            and not arrays
-            and _NOT_LOSSES.fullmatch("_".join(x for x in _words(name) if x not in _SPLITS))
-        ):
-            raise ValueError(
-                f"{path}: the array {name!r} looks like logits or labels, not losses. Choose the "
-                f"losses among {present} with --arrays."
+        if path.is_dir():
+            sheets.append(Sheet(path, []))
+        elif path.suffix.lower() in _TABLES:
+            from ratejax.evaluation.tables import read_table  # arrays need not wait for DuckDB
+
+            sheets += read_table(path, reading.arrays, notes)
+        else:
+            tensors = path.suffix.lower() == ".safetensors"
+            sheets.append(
+                Sheet(path, (arrays.tensor_columns if tensors else arrays.numpy_columns)(path))
             )
-    return [x for x in sources if not arrays or x.array is None or x.array in arrays]
+    present = list(dict.fromkeys(x.label for sheet in sheets for x in sheet.columns))
+    group = None if reading.group == "rows" else reading.group
+    for name in filter(None, (*reading.arrays, group, reading.id, reading.mask)):
+        if name not in present:
+            raise ValueError(f"No file holds an array or column {name!r}; they hold {present}.")
+    return sheets
 
 
-def _named(sources: list[_Source]) -> dict[str, _Source]:
-    """Each source under the shortest end of its path that is its own."""
-    parts = {source: source.parts() for source in sources}
-    ends = Counter(x[-depth:] for x in parts.values() for depth in range(1, len(x) + 1))
-    named = {}
-    for source, own in parts.items():
-        unique = (own[-depth:] for depth in range(1, len(own) + 1) if ends[own[-depth:]] == 1)
-        name = "/".join(next(unique, ())) or ":".join(map(str, filter(None, source)))
-        named[name] = source
-    return named
+def _parts(sheet: Sheet, column: Column, only: bool, sheets: list[Sheet]) -> tuple[str, ...]:
+    """The path that will name a column. A sheet's `only` one may go by the sheet's name."""
+    path = sheet.path.resolve()
+    plain = sheet.log or sheet.part or (sheet.table and names.is_plain(column.label))
+    own = () if column.name in (None, "arr_0") or (only and plain) else (column.label,)
+    # The harness names a log's folder after the model, and the file after the task and the time.
+    apart = sheet.log and len({x.path.resolve().parent for x in sheets}) == len(sheets) > 1
+    return *path.parts[1:-1], *([] if apart else [path.stem]), *sheet.part, *own
 
 
-def _words(name: str) -> list[str]:
-    """The words of snake_case, camelCase, `trainloss` or `train2`."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z]|loss|\d)", " ", name)
-    return re.findall(r"[^\W_]+", spaced.lower())
+def _samples(sheets: list[Sheet], reading: Reading, notes: list[str]) -> list[_Sample]:
+    """The runs and the columns of losses."""
+    flagged, found = {x for x in (reading.group, reading.id, reading.mask) if x}, []
+    for sheet in sheets:
+        if not sheet.columns:
+            found.append(_Sample(sheet, None, sheet.path.resolve().parts[1:]))
+            continue
+        if sheet.log:
+            columns = [x for x in sheet.columns[1:] if x.numeric]
+        elif reading.arrays and sheet.columns[0].name is not None:
+            columns = [x for x in sheet.columns if x.name in reading.arrays]
+        else:
+            alone = len(sheets) == 1 or sheet.path.stem in reading.arrays
+            columns = roles.scored(sheet, flagged, alone, notes)
+        for column in columns:
+            if column.fault or not column.numeric:
+                fault = column.fault or "holds text, not real numbers"
+                raise ValueError(f"{column} {fault}. To score other columns, pass --arrays.")
+            found.append(_Sample(sheet, column, _parts(sheet, column, len(columns) == 1, sheets)))
+    if not found:
+        listed = [x.label for sheet in sheets for x in sheet.columns]
+        raise ValueError(
+            f"{sheets[0].path} holds ids, labels or text, not losses: {listed}. Save a loss for "
+            "each example, such as rj.log_loss(logits, labels), or name the losses with --arrays."
+        )
+    return found
 
 
-def _split_of(source: _Source) -> str | None:
-    """The split that a sample's own name mentions."""
-    return next((_SPLITS[word] for word in _words(source.parts()[-1]) if word in _SPLITS), None)
+def _named(samples: list[_Sample], split: str) -> dict[str, _Sample]:
+    """Each sample by name. Of a model's test and validation losses, only those of `split` stay."""
 
+    def model(x: _Sample) -> tuple:
+        return x.sheet.path, names.model_of(x.parts)
 
-def _model_of(source: _Source) -> tuple[str, ...]:
-    """What is left of a path without words such as `train` and `test`."""
-    return tuple(word for word in _words("/".join(source.parts())) if word not in _FILLER)
-
-
-def _one_split(sources: list[_Source], split: str) -> list[_Source]:
-    """Where a file has a model's test and validation losses, keep only those of `split`."""
-    present = {(x.path, _model_of(x)) for x in sources if x.array and _split_of(x) == split}
-    return [
+    present = {model(x) for x in samples if x.column and names.split_of(x.parts[-1]) == split}
+    samples = [
         x
-        for x in sources
-        if _split_of(x) in (split, "train", None) or (x.path, _model_of(x)) not in present
+        for x in samples
+        if names.split_of(x.parts[-1]) in (split, "train", None) or model(x) not in present
     ]
+    short = names.shortest({i: x.parts for i, x in enumerate(samples)})
+    return {
+        short[i] or str(x.column).replace(": ", ":").replace("'", ""): x
+        for i, x in enumerate(samples)
+    }
 
 
-def _owners(named: dict[str, _Source], train: Sequence[str]) -> dict[str, list[str]]:
-    """The samples of training losses, each with the models that it belongs to."""
-    files = {name: source for name, source in named.items() if not source.path.is_dir()}
+def _owners(named: dict[str, _Sample], reading: Reading, notes: list[str]) -> dict[str, list[str]]:
+    files = {name: x for name, x in named.items() if x.column}
 
     def known(name: str) -> str:
-        same_file = (k for k, x in files.items() if x == (Path(name), None))
-        if (found := name if name in files else next(same_file, None)) is None:
-            raise ValueError(f"`train` names {name!r}, but the files' samples are {list(files)}.")
-        return found
+        same_file = [k for k, x in files.items() if x.sheet.path == Path(name)]
+        if name not in files and len(same_file) != 1:
+            raise ValueError(f"A flag names {name!r}, but the files' samples are {list(files)}.")
+        return name if name in files else same_file[0]
 
-    given = [[known(name) for name in entry.rsplit("=", entry not in files)] for entry in train]
-    stated = {entry[0] for entry in given if len(entry) == 2}
-    training = {entry[-1] for entry in given}
-    unnamed = {name for name, x in files.items() if set(_words(x.parts()[-1])) <= _FILLER}
-    anyone_s = training | unnamed  # these can go to the only model, whatever its name
-    training |= {name for name, x in files.items() if _split_of(x) == "train"} - stated
-    held_out = [name for name in files if name not in training]
-    owners = {}
-    for name in sorted(training):
-        alike = [x for x in held_out if _model_of(files[x]) == _model_of(files[name])]
-        if not alike and name in anyone_s and len(held_out) == 1:
-            alike = held_out
-        explicit = [entry[0] for entry in given if entry[1:] == [name]]
-        owners[name] = explicit or [x for x in alike if x not in stated]
+    stated = [[known(x) for x in entry.rsplit("=", entry not in files)] for entry in reading.train]
+    paths = {name: x.parts for name, x in files.items()}
+    owners = names.owners(paths, stated, [known(x) for x in reading.held_out])
+    for name, whose in owners.items():
+        remedy = f" Say whose with --train MODEL={name}, or score it with --held-out {name}."
+        note = f"{name} is read as training losses of {', '.join(whose) or 'no known model'}."
+        notes.append(note + remedy * (not whose))
+    if len(owners) == len(named):
+        raise ValueError(
+            f"{list(owners)} are training losses, which say nothing of generalization. Add "
+            "held-out losses; or, if these are held out, name them with --held-out."
+        )
     return owners
 
 
-def _from_run(folder: Path, split: str) -> Candidate:
-    description = runs.read_description(folder)
-    runs.read_summary(folder)
-    losses = folder / "losses.npz"
-    if split not in loss_files.array_names(losses):
+def _companion(sample: _Sample, name: str | None, sheets: list[Sheet]) -> Column | None:
+    """The column of that name beside a sample's losses, or else the one in any other file."""
+    if name is None or sample.column is None:
+        return None
+    losses = sample.column
+    found = [x for x in sample.sheet.columns if x.label == name]
+    found = found or [x for sheet in sheets for x in sheet.columns if x.label == name][:2]
+    if len(found) > 1:
+        raise ValueError(f"{sample.sheet.path} has no {name!r}, as others have. Add it there too.")
+    if found[0].shape not in (losses.shape, losses.shape[:1]):
+        raise ValueError(
+            f"{found[0]} has shape {found[0].shape}, but {losses} has {losses.shape}. Save one "
+            "entry for each loss or each row, or choose other losses with --arrays."
+        )
+    return found[0]
+
+
+def _source(sample: _Sample, sheets: list[Sheet], reading: Reading, held_out: bool) -> Source:
+    losses = sample.column
+    assert losses is not None
+    beside = {x.label: x for x in sample.sheet.columns if x.shape == losses.shape}
+    mask = beside.get(reading.mask or next(filter(names.says_mask, beside), ""))
+    source, by_rows = Source(losses, reading.values, mask), reading.group == "rows"
+    if held_out:
+        each_row = by_rows or (sample.sheet.log and not reading.group)
+        source = source._replace(
+            mask=mask or _companion(sample, reading.mask, sheets),
+            groups=None if by_rows else _companion(sample, reading.group, sheets),
+            ids=sample.sheet.columns[0]
+            if sample.sheet.log
+            else _companion(sample, reading.id, sheets),
+            independent=reading.independent or (each_row and not source.has_tokens),
+        )
+    require_clear_shape(source, bool(reading.group) or not held_out)
+    return source
+
+
+def _summary(source: Source) -> Summary:
+    found = summarise(source)
+    if source.meaning is None and found.least < 0 >= found.largest:
+        raise ValueError(
+            f"No value of {source.losses} is above 0, as for log-likelihoods, where more is "
+            "better. If so, pass --values log-likelihoods; if less is better, --values losses."
+        )
+    if source.meaning == "log-likelihoods" and found.least < 0 >= found.largest:
+        raise ValueError(
+            f"No value of {source.losses} is below 0, as for losses, but --values says "
+            "log-likelihoods of every file. Save them alike, or negate log-densities yourself."
+        )
+    return found
+
+
+def _from_run(folder: Path, reading: Reading) -> Candidate:
+    run, split = runs.read_run(folder), reading.split
+    if split not in run.losses:
         raise ValueError(f"The run in {folder} has no {split} set. Train it with `validation`.")
+    labels, ids = run.labels[split], run.groups.get(split)
+    # A few groups are kinds of example, such as a class on a background, and not draws.
+    independent = reading.independent or ids is None or len(np.unique(ids)) < LEAST_GROUPS
+    groups = None if ids is None else in_memory(folder, "groups", ids)
+    source = Source(
+        in_memory(folder, split, run.losses[split]), "losses", None, groups, None, independent
+    )
+    wrong = in_memory(folder, split, run.logits[split].argmax(1) != labels)
+    training = summarise(Source(in_memory(folder, "train", run.losses["train"])))
     # Runs on other subsets of one data set still share their held-out examples.
-    examples = hashlib.sha256(
-        runs.read_arrays(folder, "labels", [split])[split].tobytes()
-    ).hexdigest()
-    held_out, training = (loss_files.load(losses, name) for name in (split, "train"))
-    return Candidate(held_out, training, description["parameters"], examples)
+    summary, errors = summarise(source), source._replace(losses=wrong)
+    examples = hashlib.sha256(labels.tobytes()).hexdigest() + summary.pattern * source.grouped
+    return Candidate(source, summary, training, run.parameters, examples, errors)
 
 
 def read_candidates(
-    paths: Sequence[Path], arrays: Sequence[str], train: Sequence[str], split: str, paired: bool
-) -> tuple[dict[str, Candidate], dict[str, list[str]]]:
-    """The models in some files and run folders, and whose each sample of training losses is."""
-    named = _named(_one_split(_sources(paths, arrays), split))
-    owners = _owners(named, train)
-    training = {name: loss_files.load(*named[name]) for name in owners}
+    paths: Sequence[Path], reading: Reading, notes: list[str]
+) -> dict[str, Candidate]:
+    """The models in some files and run folders. What was assumed is added to `notes`."""
+    sheets = _sheets(paths, reading, notes)
+    named = _named(_samples(sheets, reading, notes), reading.split)
+    owners = _owners(named, reading, notes)
+    held_out = {name: x for name, x in named.items() if name not in owners}
+    in_order, by_id = pairing.in_one_order(
+        [x.sheet for x in held_out.values()], reading.id, reading.paired
+    )
+    sheets = [in_order.get(id(x), x) for x in sheets]
+
     candidates = {}
-    for name, source in named.items():
-        if source.path.is_dir():
-            candidates[name] = _from_run(source.path, split)
-        elif name not in owners:
-            own = [x for x, models in owners.items() if name in models]
-            if len(own) > 1:
-                raise ValueError(f"{own} all seem to be training losses of {name}. Pass only one.")
-            candidates[name] = Candidate(
-                loss_files.load(*source), training[own[0]] if own else None
-            )
-    if not candidates:
-        raise ValueError(
-            f"{list(owners)} are training losses, which say nothing of generalization. Add "
-            "held-out losses; or, if these are held out, take the word `train` out of their names."
+    for name, sample in held_out.items():
+        if sample.column is None:
+            candidates[name] = _from_run(sample.sheet.path, reading)
+            continue
+        sheet = in_order.get(id(sample.sheet), sample.sheet)
+        column = next(x for x in sheet.columns if x.name == sample.column.name)
+        source = _source(_Sample(sheet, column, sample.parts), sheets, reading, held_out=True)
+        own = [x for x, models in owners.items() if name in models]
+        if len(own) > 1:
+            raise ValueError(f"{own} all seem to be training losses of {name}. Pass only one.")
+        training = (
+            _summary(_source(named[own[0]], sheets, reading, held_out=False)) if own else None
         )
-    if paired:
-        if len({x.held_out.size for x in candidates.values()}) > 1:
-            sizes = {name: x.held_out.size for name, x in candidates.items()}
-            raise ValueError(f"Paired samples must have one size, got {sizes}. Leave `paired` out.")
-        candidates = {name: x._replace(examples="the same") for name, x in candidates.items()}
-    return candidates, owners
+        candidates[name] = Candidate(source, _summary(source), training)
+    paired = [name for name, x in candidates.items() if reading.paired or (by_id and not x.errors)]
+    pairing.require_alike({name: candidates[name][:2] for name in paired})
+    return candidates | {name: candidates[name]._replace(examples="the same") for name in paired}

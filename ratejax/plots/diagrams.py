@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 from matplotlib.axes import Axes
 
-from ratejax.analysis.bands import pooled
 from ratejax.analysis.bounds import chernoff_bound
-from ratejax.analysis.metrics import calibration_bins, metrics
+from ratejax.analysis.held_out import pooled
+from ratejax.analysis.metrics import calibration_bins, metrics, one_model
 from ratejax.core.estimates import tilted_risk
 from ratejax.core.inputs import Values
 from ratejax.plots.style import GREY, as_text, axes_or_new, finish
@@ -56,8 +56,8 @@ def reliability(
     """Draw accuracy against confidence in the 10 bins of the ECE, with 95% Wilson intervals.
 
     Args:
-        logits: Shape (n, classes).
-        labels: Class indices, of shape (n,).
+        logits: As in `metrics`.
+        labels: As in `metrics`.
         ax: The axes to draw on; by default those of a new figure.
         label: The legend's text, shown as it is, before the ECE.
         **style: Passed to `ax.errorbar`.
@@ -66,8 +66,10 @@ def reliability(
         The axes.
     """
     ax, ece = axes_or_new(ax), metrics(logits, labels).ece
-    logits = np.asarray(logits, np.float32)
-    confidences, correct = jax.nn.softmax(logits).max(1), logits.argmax(1) == np.asarray(labels)
+    found = one_model(logits, labels)
+    logits, classes = np.asarray(found.logits, np.float32), np.asarray(found.labels)
+    correct = logits.argmax(1) == (classes.argmax(1) if found.soft else classes)
+    confidences = jax.nn.softmax(logits).max(1)
     sums = np.asarray(calibration_bins(confidences, correct, 10))  # pyright: ignore
     count, confidence, accuracy = sums[:, sums[0] > 0]
     confidence, accuracy, prior = confidence / count, accuracy / count, 1.96**2 / count

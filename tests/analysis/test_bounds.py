@@ -23,10 +23,43 @@ def test_resolution_counts_ties():
     assert_allclose(rj.resolution([1, 1, 1, 5]), [np.log(4 / 3), 1], 1e-6)
 
 
-def test_effective_size_is_that_of_the_tilt():
+@pytest.mark.parametrize("tail", ["lower", "upper"])
+def test_effective_size_is_that_of_the_tilt(tail):
     losses, s = np.float32(2 + RNG.lognormal(size=300)), np.float32([0, 0.1, 3, 9])
-    q = (1 - np.float64(rj.implicit_weights(losses, s=s))) / 300
-    assert_allclose(rj.effective_size(losses, s), 1 / np.sum(q**2, axis=1), 1e-3)
+    q = (1 - np.float64(rj.implicit_weights(losses, s=s, tail=tail))) / 300
+    assert_allclose(rj.effective_size(losses, s, tail=tail), 1 / np.sum(q**2, axis=1), 1e-3)
+
+
+MASKED = np.ma.masked_array(1e8 + np.array([0, 1, 2, 7, -100.0]), [0, 0, 0, 0, 1])
+
+
+def test_effective_size_and_selection_gap_read_masks_and_wide_floats():
+    assert_allclose(rj.effective_size(MASKED, 0.1), rj.effective_size(X, 0.1), 1e-5)
+    assert_allclose(rj.selection_gap(MASKED, 2, delta=0.5), rj.inverse_rate(X, np.log(4) / 4), 1e-3)
+
+
+def test_selection_gap():
+    assert_allclose(rj.selection_gap(X, candidates=20, n=100), 0.872800751, 1e-5)
+    with pytest.raises(ValueError, match="`candidates` must be at least 1"):
+        rj.selection_gap(X, candidates=0)
+
+
+def test_the_best_of_equal_coins_owes_less_than_the_gap_to_luck():
+    gap = rj.selection_gap(np.float32([0, 0, 0, 1]), candidates=20, n=100)
+    chance = 1 - binom.sf(np.ceil(100 * (0.25 - gap)) - 1, 100, 0.25) ** 20
+    assert 0.002 < chance < 0.05
+
+
+def test_examples_needed():
+    gaps, zeros = np.array([-1.0, 0, 1, 2]), np.zeros(4)
+    assert rj.examples_needed(gaps, zeros) == rj.examples_needed(1e9 + zeros, 1e9 + gaps) == 30
+    assert rj.examples_needed(gaps + 2, zeros) == 1
+    assert rj.examples_needed(gaps - 0.5, zeros) == rj.examples_needed(zeros, zeros) == np.inf
+    # The exact chance that so many tosses of ±1 rank wrongly.
+    n = int(rj.examples_needed(np.array([-1.0, 1, 1, 1]), zeros))
+    assert 0.002 < binom.cdf(n // 2, n, 0.75) < 0.05
+    with pytest.raises(ValueError, match="same examples"):
+        rj.examples_needed(gaps, zeros[1:])
 
 
 def test_pac_chernoff_below_and_past_saturation():

@@ -29,6 +29,24 @@ def test_rate_mirrors_the_inverse_rate_and_marks_saturation(ax):
     assert not mirrored.collections
 
 
+def test_the_upper_tail_and_its_band_follow_the_groups(ax):
+    documents = np.arange(400) // 10
+    losses = LOSSES + 3 * RNG.random(40, np.float32)[documents]
+    s, worst = rj.plots.kl_dro(losses, ax=ax, groups=documents).lines[0].get_data()
+    band = rj.bootstrap(rj.kl_dro, losses, s[:-1], groups=documents)
+    assert_allclose(worst, [*band.estimate, losses.max()], 1e-5)
+    drawn = ax.collections[0].get_paths()[0].vertices[:, 1]
+    assert_allclose([drawn.min(), drawn.max()], [np.nanmin(band.low), np.nanmax(band.high)], 1e-4)
+
+
+def test_one_sketch_gives_a_curve_without_a_band(ax):
+    s, a = rj.plots.inverse_rate(rj.sketch(LOSSES), ax=ax, resamples=0).lines[0].get_data()
+    assert_allclose(
+        a, rj.plots.inverse_rate(LOSSES, ax=Figure().subplots()).lines[0].get_ydata(), 1e-5
+    )
+    assert s[-1] == pytest.approx(np.log(400))
+
+
 def test_cgf(ax):
     lam, cgf = rj.plots.cgf(LOSSES, ax=ax, resamples=0).lines[0].get_data()
     assert_allclose(cgf, np.log(np.exp(np.outer(lam, LOSSES.mean() - LOSSES)).mean(1)), atol=1e-6)

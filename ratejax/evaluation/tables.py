@@ -1,0 +1,168 @@
+"""CSV, TSV, JSON Lines and Parquet, which DuckDB reads."""
+
+import glob
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import duckdb
+import numpy as np
+
+from ratejax.evaluation import harness
+from ratejax.evaluation.columns import Column, Sheet, in_memory, require_fit
+
+_MOST_BYTES = 2**30
+_CSV = "read_csv($path, sample_size = -1, auto_type_candidates = ['BOOLEAN', 'BIGINT', 'DOUBLE']{})"
+_JSON = "read_json($path, sample_size = -1, maximum_depth = 2, field_appearance_threshold = 0)"
+_READERS = {".parquet": "read_parquet($path)", ".pq": "read_parquet($path)"}
+_READERS |= dict.fromkeys([".csv", ".tsv", ".txt"], _CSV)
+_READERS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], _JSON)
+_PARTS = "model", "split"  # columns by which a long table falls into samples
+_SUMMARY = re.compile(r"(?i)\s*((grand |sub)?totals?|sum|mean|average|avg|overall)\s*:?\s*")
+
+
+@contextmanager
+def _loaded(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
+    """A connection whose table `t` is the file."""
+    if (size := path.stat().st_size) > _MOST_BYTES:
+        raise ValueError(
+            f"{path} has {size / 2**30:.1f} GB, and tables are read up to 1 GB. Save the losses "
+            "with np.savez, which is streamed."
+        )
+    settings = dict.fromkeys(["autoinstall_known_extensions", "autoload_known_extensions"], "false")
+    # DuckDB reads * and [ as a pattern.
+    reader, where = _READERS[path.suffix.lower()], {"path": glob.escape(str(path.resolve()))}
+    try:
+        with duckdb.connect(config={**settings, "temp_directory": ""}) as db:
+            db.execute("SET enable_progress_bar = false")
+            if "parquet" in reader:
+                sizes = "SELECT coalesce(sum(num_values), 0) FROM parquet_metadata($path)"
+                require_fit(db.execute(sizes, where).fetchall()[0][0], path)
+            db.execute(f"CREATE TABLE t AS FROM {reader.format('')}", where)
+            first = db.execute("FROM t LIMIT 1").fetchall()
+            single = len(db.description) == 1
+            unnamed = all(re.fullmatch(r"column\d+", x[0]) for x in db.description)
+            if reader == _CSV and unnamed and first and first[0][0] is None:
+                # pandas leaves the index's heading empty, which DuckDB takes for a missing number.
+                db.execute(f"CREATE OR REPLACE TABLE t AS FROM {_CSV.format(', header')}", where)
+            # In a single column, only the end has empty rows: the others are missing losses.
+            last = " AND rowid > (SELECT max(rowid) FROM t WHERE COLUMNS(*) IS NOT NULL)"
+            empty = "SELECT rowid FROM t WHERE COLUMNS(*) IS NULL" + last * single
+            db.execute(f"DELETE FROM t WHERE rowid IN ({empty})")
+            yield db
+    except duckdb.Error as error:
+        cause = " ".join(str(error).splitlines()[:3]).partition("Possible")[0].strip()[:300]
+        raise ValueError(
+            f"{path} cannot be read as a table ({cause}). Save it in UTF-8, with one row of "
+            "headings, and then a row for each example and nothing else."
+        ) from error
+
+
+def _lists(path: Path, name: str | None, rows: np.ndarray) -> Column:
+    """A column with a list of numbers in each row. A missing number is NaN."""
+    array = np.empty(len(rows), object)
+    for i, row in enumerate(rows):
+        array[i] = np.empty(0) if row is np.ma.masked else np.ma.filled(row, np.nan)
+    return in_memory(path, name, array)._replace(dtype=np.dtype(float), ragged=True)
+
+
+def _column(db: duckdb.DuckDBPyConnection, path: Path, name: str, kind: str) -> Column:
+    quoted = '"{}"'.format(name.replace('"', '""'))
+
+    def fetched(expression: str) -> np.ndarray:
+        return np.ma.asarray(db.execute(f"SELECT {expression} AS x FROM t").fetchnumpy()["x"])
+
+    def with_gaps(values: np.ndarray, filler: object, dtype: type) -> Column:
+        gaps = np.ma.getmaskarray(values)
+        filled = np.where(gaps, filler, values.data).astype(dtype) if gaps.any() else values.data  # pyright: ignore
+        fault = f"has an empty cell in data row {gaps.argmax() + 1}. Fill it in, or delete the row"
+        return in_memory(path, name, np.asarray(filled))._replace(fault=fault * int(gaps.any()))
+
+    if re.fullmatch(r"BOOLEAN|U?(TINY|SMALL|BIG)INT|U?INTEGER", kind):
+        return with_gaps(fetched(quoted), np.nan, float)
+    if re.fullmatch(r"FLOAT|DOUBLE|DECIMAL\([\d, ]*\)", kind):
+        return with_gaps(fetched(f"{quoted}::DOUBLE"), np.nan, float)
+
+    text = f"trim({quoted}::VARCHAR, ' \t\N{NO-BREAK SPACE}')"
+    number = f"TRY_CAST(replace(replace({text}, '\N{MINUS SIGN}', '-'), ',', '.') AS DOUBLE)"
+    listed = (
+        f"TRY_CAST({text} AS DOUBLE[])" if kind == "VARCHAR" else f"TRY_CAST({quoted} AS DOUBLE[])"
+    )
+    tests = (
+        text,
+        number,
+        f"CASE WHEN list_count({listed}) > 0 OR {text} = '[]' THEN 1 END",
+        # 1,234 may be either number; 0,123 and 1,23 cannot.
+        rf"CASE WHEN regexp_full_match({text}, '-?[1-9]\d{{0,2}},\d{{3}}') THEN 1 END",
+        f"CASE WHEN contains({text}, ',') THEN 1 END",
+        rf"CASE WHEN regexp_full_match({text}, '0\d+|\d{{16,}}') THEN 1 END",
+    )
+    query = f"SELECT {', '.join(f'count({x})' for x in tests)} FROM t"
+    count, numbers, lists, thousands, commas, codes = db.execute(query).fetchall()[0]
+    if count and lists == count:
+        return _lists(path, name, fetched(listed))
+    if count and numbers == count and not codes and not 0 < thousands == commas:
+        return with_gaps(fetched(number), np.nan, float)
+
+    column = with_gaps(fetched(text), "", object)._replace(fault="")
+    if 0 < thousands == commas and numbers == count:
+        fault = "has numbers such as 1,234, whose comma is ambiguous. Save them as 1.234 or 1234"
+    elif 2 * numbers > count > numbers:
+        row = int(np.argmax(np.ma.getmaskarray(fetched(number)) & (column.whole() != "")))
+        fault = f"holds {column.at([row])[0][:40]!r} in data row {row + 1}, among numbers. Mend it"
+    else:
+        fault = ""
+    return column._replace(fault=fault)
+
+
+def _refuse_summary_row(columns: list[Column]) -> None:
+    for column in columns:
+        if column.dtype == object and not column.ragged and column.shape[0] > 2:
+            *rest, last = column.whole()
+            if (
+                _SUMMARY.fullmatch(last)
+                and last not in rest
+                and column.name not in ("text", "token")
+            ):
+                raise ValueError(
+                    f"{column} ends in a row {last!r}, which is no example. Delete it."
+                )
+
+
+def _parts(path: Path, columns: list[Column]) -> list[Sheet]:
+    """The table, or a sheet for each model and split that its rows name."""
+    keys = [x for x in columns if str(x.name).lower() in _PARTS and not x.ragged]
+    keys = [x for x in keys if len(set(x.whole())) > 1 and (x.name != "model" or _is_key(x))]
+    if not keys:
+        return [Sheet(path, columns, table=True)]
+    parts = np.stack([x.whole().astype(str) for x in keys], axis=1)
+    names, first, which = np.unique(parts, return_index=True, return_inverse=True, axis=0)
+    rest = [x for x in columns if x.name not in {key.name for key in keys}]
+    return [
+        Sheet(path, [x.taken(which.ravel() == i) for x in rest], ("_".join(names[i]),), True)
+        for i in np.argsort(first)
+    ]
+
+
+def _is_key(column: Column) -> bool:
+    """A column of losses may be called `model`, too."""
+    return column.dtype.kind != "f"
+
+
+def read_table(path: Path, metrics: tuple[str, ...], notes: list[str]) -> list[Sheet]:
+    """The columns of a table. `metrics` choose among those of an evaluation harness's log."""
+    with _loaded(path) as db:
+        kinds = {name: kind for name, kind, *_ in db.execute("DESCRIBE t").fetchall()}
+        counts = db.execute("SELECT count(COLUMNS(*)) FROM t").fetchall()[0]
+        filled = [name for name, count in zip(kinds, counts, strict=True) if count]
+        if not any(counts):
+            raise ValueError(f"{path} is empty. Save a row for each example.")
+        require_fit(db.execute("SELECT count(*) FROM t").fetchall()[0][0] * len(kinds), path)
+        is_log = harness.is_log(kinds)
+        wanted = [x for x in filled if not is_log or harness.is_needed(x)]
+        columns = [_column(db, path, name, kinds[name]) for name in wanted]
+    if is_log:
+        return [harness.sheet(path, columns, metrics, notes)]
+    _refuse_summary_row(columns)
+    return _parts(path, columns)
