@@ -18,7 +18,7 @@ from jax import Array, lax
 
 from ratejax.analysis.rounding import first_true, raised
 from ratejax.core.compression import compress, layout_for
-from ratejax.core.sample import summarise
+from ratejax.core.sample import power_of_two, summarise
 
 _MOST_STEPS = 50
 _LARGEST_DELTA = 0.999  # nearer to 1, rounding hides the slope of P
@@ -50,10 +50,10 @@ def as_points(losses: Array, counts: Array) -> Points:
     layout = layout_for(None, losses.dtype, both_tails=True)
     offsets = sample.values - sample.anchor
     if len(losses) > layout.size:
-        short = compress(sample, layout)
+        unit = power_of_two(n)  # in this unit, unlike as probabilities, counts add exactly
+        short = compress(sample._replace(probs=counts / unit), layout)
         assert short.probs is not None
-        offsets = short.values + (sample.residual - short.expect(short.values))
-        counts = short.probs * n
+        offsets, counts = short.values + sample.residual, short.probs * unit
     points = sample.anchor * sample.scale, offsets * sample.scale, counts
     return Points(*(jnp.where(n > 0, field, 0) for field in points))
 
