@@ -10,22 +10,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
+from jax.typing import ArrayLike
 
 from ratejax.analysis.bernoulli import largest_shift
 from ratejax.analysis.gaffke import mean_bound
 from ratejax.analysis.grouping import numbered, upward_means
 from ratejax.analysis.rounding import raised
-from ratejax.analysis.shifts import CVAR, KL_DRO, PILOT_SHARE, pilot_of, shifted_bound
+from ratejax.analysis.shifts import CVAR, KL_DRO, pilot_of, shifted_bound, thinned
 from ratejax.analysis.tallies import Tally
+from ratejax.analysis.upper_end import check_under, checked_upper
 from ratejax.core.inputs import (
+    Axis,
     Values,
-    as_array,
+    aligned,
     as_rows,
     broadcast_to_losses,
+    checked_losses,
     checked_scalar,
-    checked_weights,
+    examples_axis,
     nan_unless,
     over_rows,
+    unmasked,
+    will_be_narrowed,
 )
 from ratejax.core.sketches import Sketch
 
@@ -36,6 +42,11 @@ _CLAIMS = {
     "kl_dro": "the mean {} of every population within KL s",
     "cvar": "the mean {} of the population's worst share",
 }
+
+
+def rounded_up(bound: float) -> float:
+    """A bound in four digits, which is still a bound."""
+    return float(Context(4, ROUND_CEILING).create_decimal(Decimal(bound)))
 
 
 @jax.tree_util.register_dataclass
@@ -64,9 +75,9 @@ class Certificate:
     mean: Array
     n: Array
     upper: Array
-    delta: Array
-    s: Array | None
-    share: Array | None
+    delta: ArrayLike
+    s: ArrayLike | None
+    share: ArrayLike | None
     risk: Risk = field(metadata={"static": True})
     unit: Literal["example", "group"] = field(metadata={"static": True})
     errors: bool = field(metadata={"static": True})
@@ -92,11 +103,10 @@ class Certificate:
     def __str__(self) -> str:
         if isinstance(self.bound, Tracer) or np.ndim(self.bound):
             return repr(self)
-        bound = Context(4, ROUND_CEILING).create_decimal(Decimal(float(self.bound)))
         given = {"s": self.s, "share": self.share, "upper": None if self.errors else self.upper}
         settings = "".join(f", {name} = {x:g}" for name, x in given.items() if x is not None)
         return (
-            f"At most {float(bound):g}: {self.claim} "
+            f"At most {rounded_up(float(self.bound)):g}: {self.claim} "
             f"(δ = {self.delta:g}{settings}, n = {self.n:,.0f} independent {self.unit}s)"
         )
 
@@ -115,7 +125,7 @@ def _of_units(
     losses, n = jnp.where(counts > 0, losses, upper), jnp.sum(counts)
     mean = jnp.sum(losses * (counts / n))
     if coins:
-        sides = jnp.stack([jnp.sum(counts * (losses == side)) for side in (0, 1)])
+        sides = jnp.stack([jnp.sum(counts, where=losses == side) for side in (0, 1)])
         bound = mean_bound(jnp.arange(2, dtype=losses.dtype), sides, upper, log_delta)
         if risk == "kl_dro":
             bound = largest_shift(jnp.minimum(bound, 1), level)
@@ -157,70 +167,20 @@ def _certify(
         if ranks is not None and size is not None:
             sound &= jnp.all(ranks >= 0, where=kept)
             row, kept = upward_means(row, kept, ranks, size)
-        counts = tallied or (kept, None if key is None else pilot_of(key, kept))
-        counts = jax.tree.map(lambda x: x.astype(row.dtype), counts)
-        bound, mean, n = _of_units(risk, coins, row, *counts, upper, log_delta, level)
+        split = tallied or (kept, None if key is None else pilot_of(key, kept))
+        counts, pilot = jax.tree.map(lambda x: x.astype(row.dtype), split)
+        bound, mean, n = _of_units(risk, coins, row, counts, pilot, upper, log_delta, level)
         return bound * nan_unless(sound, row.dtype), mean, n, upper
 
     return over_rows(one_row, losses, weights, ranks)
 
 
-def _checked_upper(upper: Values | None, losses: Any) -> Any:
-    """The upper end, as the losses' dtype and then JAX's hold it."""
-    if losses.dtype == bool:
-        if upper is not None:
-            checked_scalar(upper, "upper", 1, remedy="Booleans are errors, of 0 or 1: omit it.")
-        return 1.0
-    if upper is None:
-        raise TypeError(
-            "No bound holds without an upper end to the losses. Fix one before you see them, as in "
-            "certify(jnp.minimum(losses, 10), upper=10). For an error rate, pass booleans."
-        )
-    floats = jnp.issubdtype(losses.dtype, jnp.floating)
-    wide = losses.dtype.itemsize > 4 or not floats
-    dtype = jnp.result_type(float) if wide else np.dtype(np.float32)
-    most = float(jnp.finfo(dtype).max)
-    upper = checked_scalar(upper, "upper", -most, most, "Clip the losses at a finite end.")
-    xp = jnp if isinstance(upper, Tracer) else np
-    upper = xp.asarray(upper, float)
-    end = upper.astype(dtype)
-    if wide:  # such losses can lie between `end` and `upper`
-        return xp.where(end < upper, xp.nextafter(end, dtype.type(most)), end).astype(dtype)
-    if losses.dtype.itemsize < 4:
-        clipped = xp.minimum(end, float(jnp.finfo(losses.dtype).max)).astype(losses.dtype)
-        return xp.maximum(end, clipped.astype(dtype))  # clipping may have rounded up
-    return end
-
-
-def _counted(flags: np.ndarray, where: Any, axis: int | None, shape: tuple[int, ...]) -> np.ndarray:
-    """The concrete `flags`, less those that a mask hides. A traced mask may hide them all."""
-    if not flags.any() or where is None:
-        return flags
-    if isinstance(where, Tracer):
-        return np.zeros_like(flags)
-    with jax.ensure_compile_time_eval():
-        flags, kept = (broadcast_to_losses(x, "where", shape, axis) for x in (flags, where))
-        return np.logical_and(flags, kept)
-
-
-def _check_under(losses: Any, where: Any, axis: int | None, end: Any) -> None:
-    """Refuse concrete losses above the upper end. Wide ones are compared before they narrow."""
-    if isinstance(losses, Tracer) or isinstance(end, Tracer):
-        return
-    losses = np.asarray(losses)
-    if (above := _counted(losses > end, where, axis, losses.shape)).any():
-        raise ValueError(
-            f"A loss of {losses[above].max()} is above upper={end:g}. Certify "
-            f"jnp.minimum(losses, {end:g}) and say so, or state an end that no loss can pass."
-        )
-
-
 def _open_share(value: Values, name: str, whole: bool, remedy: str) -> Any:
     """A scalar above 0, and under 1 unless it may be `whole`."""
-    value = checked_scalar(value, name, 0, 1, remedy)
-    if not isinstance(value, Tracer) and (value == 0 or (value == 1 and not whole)):
-        raise ValueError(f"`{name}` cannot be {value}. {remedy}")
-    return value
+    share = checked_scalar(value, name, 0, 1, remedy)
+    if not isinstance(share, Tracer) and float(share) in ((0,) if whole else (0, 1)):
+        raise ValueError(f"`{name}` cannot be {share}. {remedy}")
+    return share
 
 
 def _risk_and_level(s: Values | None, share: Values | None) -> tuple[Risk, Any]:
@@ -233,16 +193,22 @@ def _risk_and_level(s: Values | None, share: Values | None) -> tuple[Risk, Any]:
     return "mean", 0.0
 
 
+def _checked_groups(groups: Any, kept: Any, shape: tuple[int, ...], axis: int | None) -> Any:
+    """The groups as `numbered` gives them. A loss that counts must have an id."""
+    ranks, size = numbered(groups)
+    ranks = aligned(ranks, "groups", shape, axis)
+    if not isinstance(ranks, Tracer) and not isinstance(kept, Tracer):
+        missing = ranks < 0 if kept is None else (ranks < 0) & np.asarray(kept)
+        if missing.any():
+            raise ValueError("A loss has no id in `groups`. Give it one of its own, or mask it.")
+    return ranks, size
+
+
 def _untallied(tally: Tally, key: Array | None) -> tuple[Any, Any, tuple[Any, Any]]:
     """A tally's values, their mask, and their counts in all and in the pilot, at a round length."""
     padding = 0, max(1 << len(tally.values).bit_length(), 2**14) - len(tally.values)
     values, counts = (np.pad(x, padding) for x in tally)
-    if key is None:
-        return values, counts > 0, (counts.astype(float), None)
-    pilot = np.random.default_rng(np.asarray(jax.random.key_data(key))).binomial(
-        counts, PILOT_SHARE
-    )
-    return values, counts > 0, (counts.astype(float), pilot.astype(float))
+    return values, counts > 0, (counts.astype(float), None if key is None else thinned(key, counts))
 
 
 def certify(
@@ -255,7 +221,7 @@ def certify(
     key: Array | None = None,
     groups: Any = None,
     where: Values | None = None,
-    axis: int | None = -1,
+    axis: Axis = ...,
 ) -> Certificate:
     """Bound the population's mean loss, or a robust risk, with probability 1 - δ at every n.
 
@@ -275,8 +241,9 @@ def certify(
         groups: An id for each loss, if the losses of a group may depend on each other. The group is
             then the unit: the bound is on the groups' mean losses, each group counting once. Ids
             are numbers or text, and integers if traced.
-        where: A mask of the losses to count. It must not be chosen by their values.
-        axis: The axis of examples, or None for all. Each row has a bound of its own.
+        where: A mask of the losses to count, as a NumPy masked array has. The population is then
+            the examples that it would keep.
+        axis: The axis of examples, by default the last; None for all. Each row has its own bound.
 
     Returns:
         A `Certificate`, whose `bound` has shape (...).
@@ -293,15 +260,15 @@ def certify(
             "for more than fit in memory, pass a random subset or use `ratejax analyze --upper`."
         )
     risk, level = _risk_and_level(s, share)
-    delta = _open_share(delta, "delta", False, "It is the chance of failure, such as 0.05.")
+    chance = _open_share(delta, "delta", False, "It is the chance of failure, such as 0.05.")
     tallied = None
     if isinstance(losses, Tally):
         if groups is not None or where is not None:
             raise TypeError("A tally takes no `groups` or `where`: tally only the units to count.")
         losses, where, tallied = _untallied(losses, None if risk == "mean" else key)
-    losses, where = as_array(losses), checked_weights(None, where)[1]
-    losses = losses if isinstance(losses, Array) else np.asarray(losses)
-    errors = losses.dtype == bool
+    kept, along = checked_losses(losses, where=where, axis=axis).where, examples_axis(axis)
+    values = unmasked(losses)[0]  # not centred: the bound's own rounding would undo the gain
+    errors = values.dtype == bool
     if risk == "mean" or (errors and groups is None):
         key = None
     elif key is None:
@@ -309,15 +276,18 @@ def certify(
             "This bound is tuned on a random tenth of the sample, so pass key=jax.random.key(0). "
             "Only booleans without groups need none."
         )
-    end = _checked_upper(upper, losses)
-    _check_under(losses, where, axis, end)
-    ranks, size = (None, None) if groups is None else numbered(groups)
-    if isinstance(ranks, np.ndarray) and _counted(ranks < 0, where, axis, losses.shape).any():
-        raise ValueError("A loss has no id in `groups`. Give it one of its own, or mask it.")
+    end = checked_upper(upper, values)
+    check_under(values, kept, end)
+    if will_be_narrowed(values):
+        with np.errstate(over="ignore"):  # what is masked may be of any size
+            values = values.astype(np.float32)
+    ranks, size = (
+        (None, None) if groups is None else _checked_groups(groups, kept, values.shape, along)
+    )
     # On the host, a δ too small for float32 still has a logarithm.
-    log_delta = jnp.log(delta) if isinstance(delta, Tracer) else np.log(float(delta))
-    settings = end, log_delta, level
-    bound, mean, n, end = _certify(risk, axis, size, losses, where, ranks, tallied, key, settings)
-    s, share = (level if risk == name else None for name in ("kl_dro", "cvar"))
+    log_delta = jnp.log(chance) if isinstance(chance, Tracer) else np.log(float(chance))
+    arrays = values, kept, ranks, tallied, key, (end, log_delta, level)
+    bound, mean, n, end = _certify(risk, along, size, *arrays)
+    radius, worst = (level if risk == name else None for name in ("kl_dro", "cvar"))
     unit = "example" if groups is None else "group"
-    return Certificate(bound, mean, n, end, delta, s, share, risk, unit, bool(errors))
+    return Certificate(bound, mean, n, end, chance, radius, worst, risk, unit, errors)

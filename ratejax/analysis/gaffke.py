@@ -82,7 +82,7 @@ def _path(x: Array, counts: Array, rule: _Rule) -> tuple[Array, Array]:
 
     v = lax.complex(jnp.zeros((), x.dtype), lax.rsqrt(jnp.sum(counts * x**2)))
     start = v, jnp.full_like(v, -0.5), jnp.full_like(v, -1)  # as if ψ were its parabola
-    found = lax.scan(advance, start, depths.astype(x.dtype))[1][steps - 1 :: steps]
+    found = lax.scan(advance, start, jnp.asarray(depths, x.dtype))[1][steps - 1 :: steps]
     return found[:, 0], jnp.abs(found[:, 1])
 
 

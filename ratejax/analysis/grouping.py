@@ -1,4 +1,4 @@
-"""Turn the losses of groups into one loss for each group, never under its true mean."""
+"""Number groups, and turn their losses into one for each group, never under its true mean."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from jax import Array
 from jax.core import Tracer
 
 from ratejax.analysis.rounding import raised
+from ratejax.core.devices import replicated
 from ratejax.core.sample import power_of_two
 
 _DIGIT_BITS, _DIGITS = 29, 3
@@ -19,7 +20,7 @@ def numbered(groups: Any) -> tuple[Any, int]:
     if isinstance(groups, Tracer):
         if not jnp.issubdtype(groups.dtype, jnp.integer):
             raise TypeError(f"Traced `groups` must be integers, got {groups.dtype}. Number them.")
-        ranks = jnp.unique(groups, return_inverse=True, size=groups.size)[1]
+        ranks = jnp.unique(replicated(groups), return_inverse=True, size=groups.size)[1]
         return ranks.reshape(groups.shape), groups.size
     ids = np.asarray(groups)
     missing = np.ma.getmask(groups) | (ids != ids)

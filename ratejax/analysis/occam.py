@@ -11,12 +11,9 @@ from ratejax.core.inputs import Values, as_array, check_range
 
 
 def _checked_train_loss(train_loss: Values, low: float, high: float, remedy: str = "") -> Array:
-    train_loss = as_array(train_loss)
-    if jnp.ndim(train_loss):
-        raise ValueError(
-            f"`train_loss` has shape {jnp.shape(train_loss)}. Pass its mean, or use vmap."
-        )
-    check_range(train_loss, "train_loss", low, high, remedy)
+    if shape := jnp.shape(as_array(train_loss)):
+        raise ValueError(f"`train_loss` has shape {shape}. Pass its mean, or use vmap.")
+    check_range(as_array(train_loss), "train_loss", low, high, remedy)
     return checked_number(train_loss, "train_loss", low, high)
 
 

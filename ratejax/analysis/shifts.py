@@ -15,7 +15,7 @@ from jax import Array, lax
 from ratejax.analysis.gaffke import Points, as_points, mean_bound
 from ratejax.analysis.rounding import raised
 
-PILOT_SHARE = 0.1
+_PILOT_SHARE = 0.1
 _GRID, _ZOOMS = 17, 6
 
 
@@ -45,7 +45,13 @@ CVAR = Dual(
 def pilot_of(key: Array, kept: Array) -> Array:
     """A random tenth of the kept units, and at least one. Padding does not change it."""
     draws = jnp.where(kept, jax.random.uniform(key, kept.shape, jnp.float32), 1)
-    return kept & ((draws < PILOT_SHARE) | (draws == jnp.min(draws)))
+    return kept & ((draws < _PILOT_SHARE) | (draws == jnp.min(draws)))
+
+
+def thinned(key: Array, counts: np.ndarray) -> np.ndarray:
+    """The same as `pilot_of`, of losses that were only counted: how many of each count it takes."""
+    generator = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    return generator.binomial(counts, _PILOT_SHARE).astype(float)
 
 
 def _pick(dual: Dual, pilot: Points, top: Array, n: Array, level: Array, log_delta: Array) -> Array:

@@ -10,10 +10,10 @@ import pytest
 from scipy import integrate, optimize, special, stats
 
 import ratejax as rj
+from ratejax.analysis.gaffke import as_points
 from ratejax.analysis.grouping import upward_means
+from ratejax.analysis.shifts import pilot_of
 from ratejax.analysis.tallies import tally
-
-pytestmark = pytest.mark.optimized
 
 X = np.float32([0, 1, 2, 7])
 KEY = jax.random.key(0)
@@ -85,15 +85,18 @@ def coin_shift(p, s):
         (np.arange(100) < 7, {"share": 0.1}, 1),
     ],
 )
+@pytest.mark.optimized
 def test_right_values(losses, settings, right):
     assert_just_above(certify(losses, **settings).bound, right)
 
 
+@pytest.mark.optimized
 def test_negated_losses_give_a_lower_bound():
     assert_just_above(certify(-X, upper=0).bound, -0.616520065)
 
 
 @pytest.mark.parametrize("delta", [0.5, 0.05, 1e-6, 1e-60])
+@pytest.mark.optimized
 def test_errors_give_clopper_and_pearsons_bound(delta):
     for n, wrong in (1, 0), (2, 1), (10, 0), (10, 9), (100, 1), (100, 50), (100, 99):
         errors, right = np.arange(n) < wrong, stats.beta.isf(delta, wrong + 1, n - wrong)
@@ -105,6 +108,7 @@ def test_errors_give_clopper_and_pearsons_bound(delta):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.optimized
 def test_it_is_just_above_the_exact_bound(seed):
     rng = np.random.default_rng(seed)
     scale, offset = 10.0 ** rng.integers(-12, 12), rng.choice([0, -3, 1000])
@@ -131,7 +135,15 @@ LONG_SAMPLES = {
 }
 
 
+@pytest.mark.optimized
+def test_equal_counts_do_not_drift_as_they_are_compressed():
+    losses = np.float32(np.repeat([-0.9, 0.1], [300, 2700]))
+    _, offsets, counts = map(np.float64, jax.jit(as_points)(losses, np.ones_like(losses)))
+    np.testing.assert_allclose([counts @ (offsets < 0), counts.sum()], [300, 3000], rtol=1.2e-7)
+
+
 @pytest.mark.parametrize("name", LONG_SAMPLES)
+@pytest.mark.optimized
 def test_compression_does_not_lower_it(name):
     losses = np.float32(LONG_SAMPLES[name](np.random.default_rng(0)))
     for delta in 0.05, 1e-4:
@@ -174,6 +186,13 @@ def test_masked_losses_are_ignored():
     losses, where = np.resize(np.float32([*X, np.nan, np.inf, 99]), SHORT), np.arange(SHORT) < 4
     found = rj.certify(losses, upper=10, where=where)
     assert (found.bound, found.mean, found.n) == (certify(X, upper=10).bound, 2.5, 4)
+    assert rj.certify(np.ma.masked_array(losses, ~where), upper=10).bound == found.bound
+    assert (
+        rj.certify(np.where(where, np.float64(losses), 1e300), upper=10, where=where).bound
+        == found.bound
+    )
+    errors = np.ma.masked_array(np.arange(SHORT) >= 10, np.arange(SHORT) >= 10)
+    assert_just_above(rj.certify(errors).bound, 1 - 0.05**0.1)
 
 
 def test_traced_mistakes_are_nan():
@@ -208,6 +227,7 @@ def test_traced_mistakes_are_nan():
         (X > 1, {"groups": [0, 1]}, ValueError, "`groups` has shape"),
         (X > 1, {"groups": ["a", "b", None, "a"]}, ValueError, "no id"),
         (X > 1, {"groups": [0, 1, np.nan, 1]}, ValueError, "no id"),
+        (X[:, None], {"upper": 10}, ValueError, "column"),
         (2.5, {"upper": 10}, ValueError, "scalar"),
         ([], {"upper": 10}, ValueError, "no examples"),
         (rj.Sketch.empty(), {"upper": 10}, TypeError, "downward"),
@@ -237,6 +257,15 @@ def test_coverage_and_power(risk, excess):
         bounds = np.array([certify(x, upper=10, key=key, **risk).bound for x, key in pairs])
         assert np.sum(bounds < truth) <= stats.binom.isf(0.001, trials, 0.05)
         assert bounds.mean() - truth < excess
+
+
+def test_the_tenth_that_tunes_a_bound_does_not_certify_it():
+    # Of losses that are all 0, the best bound is a coin's.
+    zeros, rest = np.zeros(SHORT, np.float32), SHORT - pilot_of(KEY, np.ones(SHORT, bool)).sum()
+    rate = 1 - 0.05 ** (1 / int(rest))
+    assert 80 <= rest < 97
+    assert_just_above(certify(zeros, upper=1, share=0.5, key=KEY).bound, rate / 0.5)
+    assert_just_above(certify(zeros, upper=1, s=0.1, key=KEY).bound, coin_shift(rate, 0.1), 0.1)
 
 
 def test_the_key_alone_decides_the_split():
@@ -275,6 +304,7 @@ def test_groups_restore_the_coverage_of_dependent_errors():
     assert (found.risk, found.unit, found.errors) == ("mean", "group", True)
 
 
+@pytest.mark.optimized
 def test_the_mean_of_a_long_group_does_not_drift():
     losses = np.float32(np.repeat([0.1, -0.7, 0.3, 1e-9], 2**16))
     ranks = np.repeat(np.int32([0, 1, 1, 2]), 2**16)
