@@ -231,13 +231,14 @@ def checked_losses(
     axis: Axis = ...,
     per: Per | None = None,
     *,
-    counted: bool = False,
+    sketched: bool = False,
 ) -> Examples:
     """The entry of every public function that takes losses.
 
     It refuses a column or a table unless `axis` or `per` is given, joins the masks of NumPy's
     masked arrays to `where`, and brings NumPy's losses and weights into what float32 can hold.
-    If weights are `counted`, their scale matters and is never changed.
+    Losses to be `sketched` will meet others, so their weights keep their scale, and their origin
+    is one that float32 holds exactly.
     """
     table, along = hasattr(losses, "columns"), examples_axis(axis, per)
     losses, valid = unmasked(losses)
@@ -260,12 +261,12 @@ def checked_losses(
     within = None if per else along
     known = True if valid is None or isinstance(valid, Tracer) else valid
     if isinstance(weights, np.ndarray) and weights.dtype.kind == "f":
-        weights = _representable(weights, np.asarray(known), within, counted)
+        weights = _representable(weights, np.asarray(known), within, sketched)
     if not will_be_narrowed(losses):
         return Examples(losses, weights, valid, 0.0)
     if weights is not None and not isinstance(weights, Tracer):
         known = np.asarray(known) & (np.asarray(weights) != 0)
-    losses, origin = _centred(losses, np.asarray(known), within)
+    losses, origin = _centred(losses, np.asarray(known), within, sketched)
     return Examples(losses, weights, valid, origin)
 
 
@@ -281,7 +282,7 @@ def _check_shape(shape: tuple[int, ...], axis: int | None) -> None:
         raise ValueError(f"`losses` of shape {shape} has no examples. Pass at least one.")
 
 
-def _representable(weights: np.ndarray, kept: np.ndarray, axis: int | None, counted: bool) -> Any:
+def _representable(weights: np.ndarray, kept: np.ndarray, axis: int | None, sketched: bool) -> Any:
     """Weights in the same proportions, of which none is 0 or ∞ in float32 unless it was."""
     if not will_be_narrowed(weights) and weights.itemsize != 4:
         return weights
@@ -293,7 +294,7 @@ def _representable(weights: np.ndarray, kept: np.ndarray, axis: int | None, coun
     largest = weights.max(axis, keepdims=True)
     extreme = (largest > 0) & ((largest < 1 / _WEIGHT_RANGE) | (largest > _WEIGHT_RANGE))
     extreme &= np.isfinite(largest)
-    if counted and extreme.any():
+    if sketched and extreme.any():
         raise ValueError(
             f"A sketch keeps the scale of `weights`, and float32 cannot: the largest is "
             f"{largest[extreme][0]:.3g}. Divide the weights of every batch by one constant."
@@ -304,7 +305,7 @@ def _representable(weights: np.ndarray, kept: np.ndarray, axis: int | None, coun
     )
 
 
-def _centred(losses: np.ndarray, kept: np.ndarray, axis: int | None) -> tuple[np.ndarray, Any]:
+def _centred(losses: np.ndarray, kept: np.ndarray, axis: int | None, sketched: bool) -> tuple[np.ndarray, Any]:
     """Rows that lie far from 0, moved to start there, so that no loss has fewer digits."""
     if not kept.all():
         losses = np.where(kept | (np.abs(losses) <= np.finfo(np.float32).max), losses, np.nan)
@@ -314,6 +315,7 @@ def _centred(losses: np.ndarray, kept: np.ndarray, axis: int | None) -> tuple[np
     if not far.any():
         return losses, 0.0
     origin = np.where(far, np.clip(0, low, high), 0)
+    origin = origin.astype(np.float32).astype(origin.dtype) if sketched else origin
     return losses - origin, origin.squeeze(axis)
 
 

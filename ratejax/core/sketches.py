@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -18,7 +17,6 @@ from ratejax.core.inputs import (
     Per,
     Values,
     checked_losses,
-    examples_axis,
     nan_unless,
     over_rows,
 )
@@ -148,14 +146,7 @@ def sketch(
         >>> print(f"{rj.inverse_rate(both, 0.1):.4f}")
         1.1001
     """
-    examples = checked_losses(losses, weights, where, axis, per, counted=True)
-    if isinstance(examples.origin, np.ndarray):  # its own rounding would shift all the points
-        rounded = examples.origin.astype(np.float32)
-        along = None if per else examples_axis(axis)
-        lost = examples.origin - rounded
-        lost = lost if along is None else np.expand_dims(lost, along)
-        examples = examples._replace(losses=examples.losses + lost, origin=rounded)
-    return _sketch(examples, axis, per)
+    return _sketch(checked_losses(losses, weights, where, axis, per, sketched=True), axis, per)
 
 
 def _merged(joined: Sketch) -> Sketch:

@@ -124,8 +124,6 @@ def _choose_step(
     sample: Sample, given: Given, target: Array, rough: bool, seen: _Pass, search: _Search
 ) -> tuple[Array, Array]:
     """The next step in log λ, and whether it is the last."""
-    if given == "lam":
-        return jnp.zeros_like(target), seen.centred
     info = jnp.finfo(target.dtype)
     # Work in divergences: a change in a is worth λ times as much in s.
     value, worth = (seen.s, 1) if given == "s" else (seen.a, seen.lam)
@@ -241,6 +239,14 @@ def solve(
         warm = _start_at(sample, given, guess, hint.lam, pivot, offset)
         guess = _select(hint.converged, hint, _select(jnp.isfinite(hint.lam), warm, guess))
 
+    if given == "lam":
+        # A closed form, with no loop: one pass finds the centre, and one from there the last digits.
+        for _ in range(1 if rough else 2):
+            seen = _evaluate(sample, given, guess, rough)
+            tilt = _extrapolate(sample, given, target, seen, jnp.zeros_like(target), seen.centred)
+            guess = _select(guess.converged, guess, tilt)
+        return guess._replace(converged=jnp.ones_like(guess.converged))
+
     def advance(search: _Search) -> _Search:
         seen = _evaluate(sample, given, search.guess, rough)
         step, done = _choose_step(sample, given, target, rough, seen, search)
@@ -257,6 +263,4 @@ def solve(
     # Under shard_map a loop's carry must vary over devices from the start, as the guess does.
     room = jnp.full_like(guess.lam, jnp.inf)
     search = _Search(guess, room, room, jnp.zeros_like(guess.lam, jnp.int32))
-    if rough and given == "lam":
-        return _select(guess.converged, guess, advance(search).guess)
     return lax.while_loop(unfinished, advance, search).guess

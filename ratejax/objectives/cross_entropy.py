@@ -86,8 +86,11 @@ def _own(logits: Array, labels: Array) -> Array:
 def _terms(logits: Array, labels: Array) -> tuple[Array, Array, Array, Array]:
     """The loss; the other classes' exponentials and their sum; and the sum of all."""
     wide = as_floats(logits, "logits")
-    top = lax.stop_gradient(jnp.max(logits, axis=-1)).astype(wide.dtype)
-    gap = top - _own(logits, labels).astype(wide.dtype)
+    top, own = (
+        jnp.minimum(x.astype(wide.dtype), jnp.finfo(wide.dtype).max)  # so that ∞ - ∞ is 0
+        for x in (lax.stop_gradient(jnp.max(logits, axis=-1)), _own(logits, labels))
+    )
+    gap = top - own
     terms = jnp.where(_is_label(logits, labels), 0, jnp.exp(wide - top[..., None]))
     others = jnp.sum(terms, axis=-1)
     # A small loss has a gap of 0, and then log1p of the others loses nothing.

@@ -1,11 +1,12 @@
 """The log loss with the cumulant across an example's views."""
 
+from functools import reduce
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ratejax.core.grid import soft_minimum
 from ratejax.core.inputs import (
     Values,
     as_array,
@@ -74,33 +75,55 @@ def cross_view_loss(
     return _with_cumulant(predictions, lam, strength)
 
 
-def _over_views(losses: Array, lam: Array) -> Array:
-    """J/λ along the first axis. For a few views this is far cheaper than the solver."""
-    above = losses - lax.stop_gradient(losses.min(0, keepdims=True))
-    near = lam * above.max(0) < jnp.finfo(losses.dtype).eps ** (1 / 3)
-    # Near λ = 0 the series keeps the slope in λ, which the difference below would lose.
-    centred = jnp.where(near[None], above - above.mean(0, keepdims=True), 0)
-    series = lam * jnp.mean(centred * centred * (1 / 2 - lam * centred / 6), axis=0)
-    far = jnp.where(near, 1, lam)
-    soft = soft_minimum(jnp.moveaxis(far[None] * above, 0, -1), jnp.ones_like(lam))
-    return jnp.where(near, series, above.mean(0) - soft / far)
+def _mean(views: list[Array]) -> Array:
+    # A sum of slices fuses with its neighbours, where a reduction over a short axis would not.
+    return reduce(jnp.add, views) * (1 / len(views))
+
+
+def _cumulants(logs: Array, lam: Array) -> tuple[Array, list[Array], Array]:
+    """For each class: J/λ over the views, its slope in each view's log-probability, and in λ."""
+    likeliest = reduce(jnp.maximum, list(logs))
+    above = [jnp.where(view > -jnp.inf, likeliest - view, 0) for view in logs]
+    mean, near = _mean(above), lam * reduce(jnp.maximum, above) < jnp.finfo(lam.dtype).eps ** (1 / 3)
+    changes = [jnp.expm1(-lam * view) for view in above]
+    excess = _mean(changes)
+    slopes = [(change - excess) / (len(above) * (1 + excess)) for change in changes]
+    over_lam = 1 / jnp.where(near, 1, lam)
+    far = mean + jnp.log1p(excess) * over_lam
+    far_slope = -(reduce(jnp.add, map(jnp.multiply, slopes, above)) + far) * over_lam
+    # Near λ = 0 the series keeps the digits that those differences lose.
+    centred = [jnp.where(near, view - mean, 0) for view in above]
+    second, third = (_mean([view**power for view in centred]) for power in (2, 3))
+    return (
+        jnp.where(near, lam * (second / 2 - lam * third / 6), far),
+        slopes,
+        jnp.where(near, second / 2 - lam * third / 3, far_slope),
+    )
+
+
+@jax.custom_jvp
+def _penalty(logs: Array, predicted: Array, lam: Array) -> Array:
+    endless = (reduce(jnp.minimum, list(logs)) == -jnp.inf) & (predicted > 0) & (lam > 0)
+    return jnp.sum(jnp.where(endless, jnp.inf, predicted * _cumulants(logs, lam)[0]), axis=-1)
+
+
+@_penalty.defjvp
+def _tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (logs, predicted, lam), (d_logs, _, d_lam) = primals, tangents
+    _, slopes, by_lam = _cumulants(logs, lam)
+    by_views = jnp.sum(predicted[None] * jnp.stack(slopes) * d_logs, axis=(0, -1))
+    return _penalty(*primals), by_views + jnp.sum(predicted * by_lam, axis=-1) * d_lam
 
 
 @jax.jit
 def _with_cumulant(predictions: Predictions, lam: Array, strength: Array) -> Array:
-    logits, losses, where = (
-        as_floats(predictions.logits, "logits"),
-        losses_of(predictions),
-        predictions.where,
-    )
+    logits, where = as_floats(predictions.logits, "logits"), predictions.where
     lam, strength = (jnp.asarray(x).astype(logits.dtype) for x in (lam, strength))
     if where is not None:
         logits = jnp.where(where.astype(bool)[..., None], logits, 0)
-    by_label = -jax.nn.log_softmax(logits)
-    predicted = lax.stop_gradient(jnp.exp(-by_label).mean(0))
-    ruled_out = jnp.isinf(by_label).any(0)
-    by_label = jnp.where(ruled_out[None] | (predicted[None] == 0), 0, by_label)
-    penalty = jnp.sum(predicted * _over_views(by_label, jnp.minimum(lam, _LARGEST_LAM)), axis=-1)
-    endless = jnp.any(ruled_out & (predicted > 0), axis=-1) & (lam > 0) & (strength > 0)
-    total = jnp.where(endless, jnp.inf, losses.mean(0) + strength * penalty)
+    logs = jax.nn.log_softmax(logits)
+    predicted = lax.stop_gradient(_mean(list(jnp.exp(logs))))
+    penalty = _penalty(logs, predicted, jnp.minimum(lam, _LARGEST_LAM))
+    penalty = jnp.where((strength == 0) & (penalty == jnp.inf), 0, penalty)
+    total = losses_of(predictions).mean(0) + strength * penalty
     return total * nan_unless((lam >= 0) & (strength >= 0), total.dtype)

@@ -126,6 +126,7 @@ def loss_transform(
     objective: Callable[[Batch, Any], tuple[Array, Any, Callable[..., Any]]],
     strength: ScalarOrSchedule,
     num_groups: int | None = None,
+    sketched: bool = False,
 ) -> LossTransform:
     """A transform from its objective at strength 1.
 
@@ -163,7 +164,7 @@ def loss_transform(
         axis_name: Hashable | None = None,
     ) -> tuple[Array, Any, Any]:
         _check_state(state, first_state)
-        examples = checked_losses(losses, weights, where, per=per)
+        examples = checked_losses(losses, weights, where, per=per, sketched=sketched)
         if num_groups is None:
             return compiled(per, axis_name, state, examples, key, None)
         if groups is None:
@@ -260,7 +261,7 @@ def _tilting_transform(
         )
         return full, state, diagnostics
 
-    return loss_transform(init, objective, strength)
+    return loss_transform(init, objective, strength, sketched=decay is not None)
 
 
 def inverse_rate_transform(

@@ -22,11 +22,11 @@ STREAMS = {
 
 
 @jax.jit
-def in_sequence(chunks):
+def in_sequence(chunks, start=None):
     def add(total, chunk):
         return rj.merge(total, rj.sketch(chunk)), None
 
-    return jax.lax.scan(add, rj.Sketch.empty(), chunks)[0]
+    return jax.lax.scan(add, start or rj.Sketch.empty(), chunks)[0]
 
 
 def assert_stands_in(sketch, losses, rtol, weights=None):
@@ -100,3 +100,15 @@ def test_misuse():
         rj.merge(sketch, reference.X)
     with pytest.raises(TypeError, match="Sketch"):
         rj.regularized_loss(sketch, lam=0.5)
+
+
+@pytest.mark.parametrize("weight", [1e9, 1e11])
+def test_small_batches_do_not_drift_a_heavy_sketch(weight):
+    rng = np.random.default_rng(0)
+    old, new = np.float32(rng.exponential(size=4000)), np.float32(rng.gamma(9, size=(3000, 100)))
+    heavy = rj.sketch(old, weights=np.full(4000, weight / 4000))
+    merged = in_sequence(new, heavy)
+    added = np.float64(merged.weights).sum() - np.float64(heavy.weights).sum()
+    assert_allclose(added, new.size, atol=1e-3 * new.size + 3e-7 * weight)
+    weights = np.r_[np.full(4000, weight / 4000), np.ones(new.size)]
+    assert_stands_in(merged, np.r_[old, new.ravel()], 1e-4, weights)
