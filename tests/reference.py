@@ -109,3 +109,23 @@ SAMPLES = {
 
 def sample(name, n, dtype=np.float32):
     return SAMPLES[name](np.random.default_rng(n), n).astype(dtype)
+
+
+def sorted_cvar(losses, share, weights=None):
+    """CVaR by filling the share from the largest loss down, in long doubles."""
+    values, mass = (np.longdouble(x[::-1]) for x in distinct(losses, weights))
+    filled = np.diff(np.minimum(np.cumsum(mass) / mass.sum(), share), prepend=0)
+    return float(filled @ values / share if share else values[0])
+
+
+def dual_chi2(losses, radius, weights=None):
+    """χ²-DRO as the least η + √((1 + r)·E(ℓ - η)₊²), by bisecting its slope in long doubles."""
+    values, mass = (np.longdouble(x) for x in distinct(losses, weights))
+    depths, p, factor = values[-1] - values, mass / mass.sum(), 1 + np.longdouble(radius)
+    low, high = np.longdouble(1e-40), depths[0] * (1 + 1 / np.sqrt(radius))  # of max ℓ - η
+    for _ in range(50):
+        middle = np.sqrt(low * high)
+        excess = np.maximum(middle - depths, 0)
+        falls = factor * (p @ excess) ** 2 < p @ excess**2
+        low, high = (middle, high) if falls else (low, middle)
+    return float(values[-1] - middle + np.sqrt(factor * (p @ excess**2)))

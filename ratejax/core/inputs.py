@@ -305,7 +305,9 @@ def _representable(weights: np.ndarray, kept: np.ndarray, axis: int | None, sket
     )
 
 
-def _centred(losses: np.ndarray, kept: np.ndarray, axis: int | None, sketched: bool) -> tuple[np.ndarray, Any]:
+def _centred(
+    losses: np.ndarray, kept: np.ndarray, axis: int | None, sketched: bool
+) -> tuple[np.ndarray, Any]:
     """Rows that lie far from 0, moved to start there, so that no loss has fewer digits."""
     if not kept.all():
         losses = np.where(kept | (np.abs(losses) <= np.finfo(np.float32).max), losses, np.nan)

@@ -1,79 +1,51 @@
 """Risks whose worst case gives no weight to the losses under a threshold: CVaR and χ²-DRO.
 
-A search finds which examples lie above it. The risk is then a closed form in those examples, so
-its derivatives of any order need no rule of their own.
+A search finds which examples lie above it. The risk is then a closed form in those examples, which
+JAX differentiates to any order.
 """
 
-from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ratejax.core.inputs import nan_unless
+from ratejax.core.quantiles import quantile
 from ratejax.core.readings import over_points
 from ratejax.core.sample import Sample, power_of_two, steepest, summarise
 
 Size = Literal["share", "radius"]  # of CVaR's tail, or of the χ² ball
 
 
-class _Bracket(NamedTuple):
-    """Two values of the sample that enclose a quantile."""
-
-    low: Array
-    high: Array
-    from_low: Array  # P(x ≥ low)
-    past_high: Array  # P(x > high)
-    steps: Array
-
-
-def _halfway(low: Array, high: Array) -> Array:
-    """The middle of the floats from `low` to `high`, so that halving ends whatever their scale."""
-    integer = jnp.dtype(f"int{jnp.finfo(low.dtype).bits}")
-
-    def mirrored(bits: Array) -> Array:
-        return jnp.where(bits < 0, jnp.iinfo(integer).min - bits, bits)
-
-    low_rank, high_rank = (mirrored(lax.bitcast_convert_type(x, integer)) for x in (low, high))
-    return lax.bitcast_convert_type(mirrored((low_rank >> 1) + (high_rank >> 1)), low.dtype)
-
-
-def _quantile(sample: Sample, share: Array) -> Array:
-    """The least value that at most `share` of the weight exceeds."""
-    x = sample.values
-
-    def narrow(bracket: _Bracket) -> _Bracket:
-        low, high, from_low, past_high, steps = bracket
-        guess = low + (high - low) * (from_low - share) / (from_low - past_high)
-        guess = jnp.where(steps % 2 == 1, _halfway(low, high), guess)
-        guess = jnp.where((guess > low) & (guess < high), guess, low)
-        above = sample.expect((x > guess).astype(x.dtype))
-        rises = above > share
-        # Moving to the next value of the sample passes gaps, and ends the search on ties.
-        nearest = jnp.min(jnp.where((x > guess) == rises, jnp.where(rises, x, -x), jnp.inf))
-        return _Bracket(
-            jnp.where(rises, nearest, low),
-            jnp.where(rises, high, -nearest),
-            jnp.where(rises, above, from_low),
-            jnp.where(rises, past_high, above),
-            steps + 1,
-        )
-
-    zero = (sample.high - sample.low) * share * 0  # under shard_map, it varies as the rest will
-    start = _Bracket(sample.low + zero, sample.high + zero, zero + 1, zero, zero.astype(jnp.int32))
-    return lax.while_loop(lambda bracket: bracket.low < bracket.high, narrow, start).high
-
-
-def _cvar(sample: Sample, share: Array) -> tuple[Array, Array]:
+def _cvar_from(sample: Sample, share: Array, threshold: Array) -> Array:
+    """threshold + E(x - threshold)₊/share, which is least at the quantile."""
     assert sample.actual is not None
-    threshold = _quantile(*lax.stop_gradient((sample, share)))
-    # The threshold moves with the losses that lie on it, which split what is left of the share.
-    distances = sample.actual - threshold
-    tied = (distances == 0).astype(distances.dtype)
-    shift = sample.expect(tied * distances) / sample.expect(tied)
-    excess = sample.expect(jnp.where(distances > 0, distances - shift, 0))
+    # Any base gives the same. Near a share of 1 the threshold may lie far under the result.
+    far_under = (share > 0.5) & (threshold < sample.anchor)
+    base = jnp.where(far_under, sample.anchor, threshold)
+    under = jnp.where(far_under, threshold - sample.anchor, 0)
+    excess = sample.expect(jnp.where(sample.actual <= threshold, under, sample.actual - base))
+    excess -= under * (1 - share)
     least = 1 / steepest(share.dtype)
-    return threshold + shift + excess / jnp.where(share < least, least, share), threshold
+    return base + excess / jnp.where(share < least, least, share)
+
+
+@jax.custom_jvp
+def _cvar(sample: Sample, share: Array) -> Array:
+    return _cvar_from(sample, share, quantile(sample, share, rough=True))
+
+
+@_cvar.defjvp
+def _cvar_tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    def exact(sample: Sample, share: Array) -> Array:
+        threshold = quantile(*lax.stop_gradient((sample, share)))
+        # The threshold moves with the losses that lie on it, which split the rest of the share.
+        tied = (sample.values == threshold).astype(threshold.dtype)
+        shift = sample.expect(tied * (sample.values - threshold)) / sample.expect(tied)
+        return _cvar_from(sample, share, threshold + shift)
+
+    return jax.jvp(exact, primals, tangents)
 
 
 def _root(square: Array, slope_at_zero: float) -> Array:
@@ -85,13 +57,14 @@ def _root(square: Array, slope_at_zero: float) -> Array:
 def _chi2_from(sample: Sample, x: Array, radius: Array, threshold: Array) -> tuple[Array, Array]:
     """The worst mean if only values from `threshold` up have weight, be it negative for some; and
     the value at which that weight is 0."""
-    base = jnp.maximum(threshold, sample.low)
-    unit = power_of_two(sample.high - base)
-    active = x >= threshold
-    heights = jnp.where(active, (x - base) * (1 / unit), 0)
+    floor, active = jnp.maximum(threshold, sample.low), x >= threshold
     mass, rest = (sample.expect(side.astype(x.dtype)) for side in (active, ~active))
+    near_mean = sample.expect(jnp.where(active, x, 0)) / mass
+    base = lax.stop_gradient(jnp.clip(near_mean, floor, sample.high))
+    unit = power_of_two(sample.high - floor)
+    heights = jnp.where(active, (x - base) * (1 / unit), 0)
     mean = sample.expect(heights) / mass
-    deviation = _root(sample.expect(jnp.where(active, heights - mean, 0) ** 2) / mass, 0)
+    deviation = _root(sample.expect(heights**2) / mass - mean**2, 0)
     reach = _root(radius * mass - rest, steepest(x.dtype))
     rise = lax.stop_gradient(unit * (mean - deviation / reach))
     zero = base + rise
@@ -124,7 +97,12 @@ def worst_cases(
 ) -> tuple[Array, Array]:
     """CVaR at each share or χ²-DRO at each radius, and the loss under which no example counts."""
     sample = summarise(losses, weights)
-    solve = partial(_cvar if given == "share" else _chi2, sample)
+
+    def solve(point: Array) -> tuple[Array, Array]:
+        if given == "radius":
+            return _chi2(sample, point)
+        return _cvar(sample, point), quantile(*lax.stop_gradient((sample, point)))
+
     risk, threshold = over_points(solve, len(losses), points)
     valid = jnp.isfinite(sample.anchor) & (points >= 0)
     valid &= points <= (1 if given == "share" else jnp.inf)

@@ -1,6 +1,7 @@
 """The log loss with the cumulant across an example's views."""
 
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from ratejax.objectives.predictions import Predictions, checked_predictions
 from ratejax.objectives.transforms import checked_strength
 
 _LARGEST_LAM = 1e15  # as good as ∞, whose products would not be finite
+_SHORT_ROW = 32  # a CPU vectorises the last axis, so fewer classes than this go before the examples
 
 
 def cross_view_loss(
@@ -75,25 +77,28 @@ def cross_view_loss(
     return _with_cumulant(predictions, lam, strength)
 
 
-def _mean(views: list[Array]) -> Array:
-    # A sum of slices fuses with its neighbours, where a reduction over a short axis would not.
-    return reduce(jnp.add, views) * (1 / len(views))
+def _over_views(operation: Callable[[Array, Array], Array], views: Array) -> Array:
+    # Slices fuse with their neighbours, where a reduction over a short axis would not.
+    return reduce(operation, list(views))[None]
 
 
-def _cumulants(logs: Array, lam: Array) -> tuple[Array, list[Array], Array]:
+def _mean(views: Array) -> Array:
+    return _over_views(jnp.add, views) * (1 / len(views))
+
+
+def _cumulants(logs: Array, lam: Array) -> tuple[Array, Array, Array]:
     """For each class: J/λ over the views, its slope in each view's log-probability, and in λ."""
-    likeliest = reduce(jnp.maximum, list(logs))
-    above = [jnp.where(view > -jnp.inf, likeliest - view, 0) for view in logs]
-    mean, near = _mean(above), lam * reduce(jnp.maximum, above) < jnp.finfo(lam.dtype).eps ** (1 / 3)
-    changes = [jnp.expm1(-lam * view) for view in above]
-    excess = _mean(changes)
-    slopes = [(change - excess) / (len(above) * (1 + excess)) for change in changes]
+    above = jnp.where(logs > -jnp.inf, _over_views(jnp.maximum, logs) - logs, 0)
+    near = lam * _over_views(jnp.maximum, above) < jnp.finfo(lam.dtype).eps ** (1 / 3)
+    changes = jnp.expm1(-lam * above)
+    mean, excess = _mean(above), _mean(changes)
+    slopes = (changes - excess) / (len(logs) * (1 + excess))
     over_lam = 1 / jnp.where(near, 1, lam)
     far = mean + jnp.log1p(excess) * over_lam
-    far_slope = -(reduce(jnp.add, map(jnp.multiply, slopes, above)) + far) * over_lam
+    far_slope = -(_over_views(jnp.add, slopes * above) + far) * over_lam
     # Near λ = 0 the series keeps the digits that those differences lose.
-    centred = [jnp.where(near, view - mean, 0) for view in above]
-    second, third = (_mean([view**power for view in centred]) for power in (2, 3))
+    centred = jnp.where(near, above - mean, 0)
+    second, third = _mean(centred**2), _mean(centred**3)
     return (
         jnp.where(near, lam * (second / 2 - lam * third / 6), far),
         slopes,
@@ -101,18 +106,20 @@ def _cumulants(logs: Array, lam: Array) -> tuple[Array, list[Array], Array]:
     )
 
 
-@jax.custom_jvp
-def _penalty(logs: Array, predicted: Array, lam: Array) -> Array:
-    endless = (reduce(jnp.minimum, list(logs)) == -jnp.inf) & (predicted > 0) & (lam > 0)
-    return jnp.sum(jnp.where(endless, jnp.inf, predicted * _cumulants(logs, lam)[0]), axis=-1)
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _penalty(classes: int, logs: Array, predicted: Array, lam: Array) -> Array:
+    endless = (_over_views(jnp.minimum, logs) == -jnp.inf) & (predicted > 0) & (lam > 0)
+    return jnp.sum(
+        jnp.where(endless, jnp.inf, predicted * _cumulants(logs, lam)[0]), axis=(0, classes)
+    )
 
 
 @_penalty.defjvp
-def _tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+def _tangent(classes: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (logs, predicted, lam), (d_logs, _, d_lam) = primals, tangents
     _, slopes, by_lam = _cumulants(logs, lam)
-    by_views = jnp.sum(predicted[None] * jnp.stack(slopes) * d_logs, axis=(0, -1))
-    return _penalty(*primals), by_views + jnp.sum(predicted * by_lam, axis=-1) * d_lam
+    by_views = jnp.sum(predicted * slopes * d_logs, axis=(0, classes))
+    return _penalty(classes, *primals), by_views + jnp.sum(predicted * by_lam, (0, classes)) * d_lam
 
 
 @jax.jit
@@ -121,9 +128,10 @@ def _with_cumulant(predictions: Predictions, lam: Array, strength: Array) -> Arr
     lam, strength = (jnp.asarray(x).astype(logits.dtype) for x in (lam, strength))
     if where is not None:
         logits = jnp.where(where.astype(bool)[..., None], logits, 0)
-    logs = jax.nn.log_softmax(logits)
-    predicted = lax.stop_gradient(_mean(list(jnp.exp(logs))))
-    penalty = _penalty(logs, predicted, jnp.minimum(lam, _LARGEST_LAM))
+    classes = 1 if logits.shape[-1] < _SHORT_ROW else -1
+    logs = jax.nn.log_softmax(jnp.moveaxis(logits, -1, classes), classes)
+    predicted = lax.stop_gradient(_mean(jnp.exp(logs)))
+    penalty = _penalty(classes, logs, predicted, jnp.minimum(lam, _LARGEST_LAM))
     penalty = jnp.where((strength == 0) & (penalty == jnp.inf), 0, penalty)
     total = losses_of(predictions).mean(0) + strength * penalty
     return total * nan_unless((lam >= 0) & (strength >= 0), total.dtype)

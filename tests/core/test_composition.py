@@ -20,7 +20,8 @@ def everything(losses, point, weights=None):
     options = {"weights": weights}
     return (
         *(f(losses, point, **options) for f in (rj.cgf, rj.rate, rj.inverse_rate, rj.kl_dro)),
-        rj.tilted_risk(losses, point, **options),
+        *(f(losses, point, **options) for f in (rj.tilted_risk, rj.cvar, rj.chi2_dro)),
+        *rj.group_means(losses, jnp.zeros(len(losses), jnp.int32), 2, **options),
         rj.tilt(losses, a=point, **options).lam,
         rj.implicit_weights(losses, s=point, **options),
         rj.inverse_rate(losses, point, method=rj.Grid(jnp.array([0.1, 1.0]), 0.1), **options),
@@ -94,7 +95,14 @@ def test_strict_promotion_keeps_float32(n, x64):
         sketch = rj.merge(rj.sketch(losses), rj.Sketch.empty())
         transform = rj.inverse_rate_transform(s=1.0, decay=0.9)
         extras = rj.kl_dro(sketch, 0.1), transform.update(losses, transform.init())[0]
-        extras += (rj.log_loss(losses.reshape(-1, 2), jnp.zeros(n // 2, int)),)
+        logits, labels = losses.reshape(-1, 2), jnp.zeros(n // 2, int)
+        robust = rj.combine(rj.cvar_transform(share=0.1), rj.group_dro_transform(2))
+        extras += (
+            rj.log_loss(logits, labels),
+            rj.log_loss(logits, logits, where=labels),
+            rj.cross_view_loss(jnp.stack([logits, logits]), labels),
+            robust.update(logits[:, 0], robust.init(), groups=labels)[0],
+        )
         return sum(x.sum() for x in everything(losses, POINTS[:, 0], losses) + extras)
 
     with (

@@ -126,7 +126,9 @@ def test_gradient_of_a_long_curve(name):
 curve_gradient = jax.jit(jax.grad(lambda x, s: rj.inverse_rate(x, s).sum(), (0, 1)))
 
 
-@pytest.mark.parametrize("function", [rj.cgf, rj.rate, rj.inverse_rate, rj.kl_dro, rj.tilted_risk])
+@pytest.mark.parametrize(
+    "function", [rj.cgf, rj.rate, rj.inverse_rate, rj.kl_dro, rj.tilted_risk, rj.chi2_dro]
+)
 def test_no_finite_input_gives_a_nan_derivative(function):
     rows = [sign * reference.sample(name, 8) for name in reference.SAMPLES for sign in (1, -1)]
     rows += [np.zeros(8), np.full(8, 1e12), np.r_[0, 1e-30, 1e-20, 1:6]]

@@ -132,7 +132,9 @@ def test_the_slope_in_a_weight_of_zero_is_that_from_above(name):
         for loss in -1.0, 2.0, 9.0:
             losses = np.array([0, 1, loss, 7])
             value, slopes = run(weights, losses, everyone)
-            near, far = (run(weights + h * (weights == 0), losses, everyone)[0] for h in (1e-5, 2e-5))
+            near, far = (
+                run(weights + h * (weights == 0), losses, everyone)[0] for h in (1e-5, 2e-5)
+            )
             assert_allclose(slopes[2], (4 * near - far - 3 * value) / 2e-5, rtol=1e-6)
         assert run(weights, losses, weights > 0)[1][2] == 0
         for loss in np.nan, np.inf, -np.inf, 1e300, -1e300:
@@ -162,4 +164,6 @@ def test_lam_leans_toward_the_tail():
     plain = np.log(np.mean(np.exp(np.outer([0.5, -0.5], X)), axis=1))
     assert_allclose(rj.cgf(X, 0.5, tail="upper"), plain[0] - 1.25, rtol=1e-6)
     assert_allclose(rj.tilted_risk(X, 0.5, tail="lower"), -2 * plain[1], rtol=1e-6)
-    assert_allclose(stepped(rj.tilted_risk_transform(lam=0.5, tail="lower"))(X), -2 * plain[1], 1e-6)
+    assert_allclose(
+        stepped(rj.tilted_risk_transform(lam=0.5, tail="lower"))(X), -2 * plain[1], 1e-6
+    )

@@ -17,6 +17,8 @@ ESTIMATES = {
     "inverse_rate": rj.inverse_rate,
     "kl_dro": rj.kl_dro,
     "tilted_risk": rj.tilted_risk,
+    "cvar": rj.cvar,
+    "chi2_dro": rj.chi2_dro,
     "tilt": lambda x, s, **kw: rj.tilt(x, s=s, **kw).lam,
     "grid": lambda x, s, **kw: rj.inverse_rate(x, s, method=rj.Grid([0.1, 1.0], 0.1), **kw),
 }
@@ -134,6 +136,9 @@ def test_wide_integers_do_not_wrap():
     [
         (lambda v: rj.inverse_rate(X, v), -0.1),
         (lambda v: rj.kl_dro(X, v), -0.1),
+        (lambda v: rj.cvar(X, v), -0.1),
+        (lambda v: rj.cvar(X, v), 1.1),
+        (lambda v: rj.chi2_dro(X, v), -0.1),
         (lambda v: rj.inverse_rate(X, 0.1, weights=v), np.float32([1, -1, 1, 1])),
         (lambda v: rj.inverse_rate(X, 0.1, method=rj.Grid(v)), np.float32([0, 1])),
         (lambda v: rj.inverse_rate(X, 0.1, method=rj.Grid([1.0], v)), -1.0),

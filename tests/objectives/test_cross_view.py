@@ -96,3 +96,13 @@ def test_masks_and_ruled_out_classes_are_ignored_and_a_nan_shows():
 def test_mistakes_are_named(logits, options, message):
     with pytest.raises(ValueError, match=message):
         rj.cross_view_loss(logits, LABELS, **options)
+
+
+def test_many_classes_give_the_same():
+    def total(logits):
+        return rj.cross_view_loss(logits, LABELS, lam=0.5).sum()
+
+    wide = np.pad(LOGITS, ((0, 0), (0, 0), (0, 60)), constant_values=-np.inf)
+    few, many = (jax.jit(jax.value_and_grad(total))(x) for x in (LOGITS, wide))
+    assert_allclose(many[0], few[0], 1e-6)
+    assert_allclose(many[1][..., :4], few[1], atol=1e-6)

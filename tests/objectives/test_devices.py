@@ -1,5 +1,6 @@
 """Four devices must give what one does."""
 
+import re
 from functools import partial
 
 import jax
@@ -17,6 +18,9 @@ WEIGHTS = np.float32(RNG.normal(size=(5, 3)))
 # The second device's shard is all padding.
 BATCH = np.float32(RNG.normal(size=(32, 5))), RNG.integers(3, size=32), np.arange(32) // 8 != 1
 TRANSFORM = rj.inverse_rate_transform(s=0.4, overlap=0.3, decay=0.9)
+ROBUST = rj.combine(
+    rj.cvar_transform(share=0.3), rj.chi2_dro_transform(radius=2.0), rj.group_dro_transform(3, 0.5)
+)
 
 
 def mesh(axis_type=AxisType.Auto):
@@ -37,6 +41,12 @@ def plain(weights, batch, axis_name=None):
 def transformed(weights, batch, axis_name=None):
     loss = rj.transformed_loss(losses_of, TRANSFORM)
     return loss(weights, batch, TRANSFORM.init(), where=batch[2], axis_name=axis_name)[0]
+
+
+def robust(weights, batch, axis_name=None):
+    loss = rj.transformed_loss(losses_of, ROBUST)
+    options = {"where": batch[2], "groups": batch[1], "axis_name": axis_name}
+    return loss(weights, batch, ROBUST.init(), **options)[0]
 
 
 def per_device(loss, weights, batch):
@@ -73,7 +83,7 @@ def assert_same(got, expected):
     jax.tree.map(partial(assert_allclose, rtol=1e-5, atol=1e-6), got, expected)
 
 
-@pytest.mark.parametrize("loss", [plain, transformed])
+@pytest.mark.parametrize("loss", [plain, transformed, robust])
 def test_value_and_gradient(loss):
     expected = jax.jit(jax.value_and_grad(loss))(WEIGHTS, BATCH)
     for name, way in WAYS.items():
@@ -104,3 +114,33 @@ def test_estimates_and_sketches_across_devices():
     assert_same(jax.jit(run)(losses), (expected, rj.kl_dro(losses, 0.3)))
     spread = jax.device_put(jnp.ravel(losses), NamedSharding(mesh(AxisType.Explicit), P("data")))
     assert_same(rj.inverse_rate(spread, 0.3), expected)
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("way", ["auto", "shard_map"])
+def test_a_fixed_lam_has_no_loop_and_at_most_three_collectives(way):
+    transform = rj.inverse_rate_transform(lam=0.5, overlap=0.5)
+
+    def step(weights, batch, axis_name=None):
+        loss = jax.value_and_grad(rj.transformed_loss(losses_of, transform), has_aux=True)
+        return loss(weights, batch, transform.init(), where=batch[2], axis_name=axis_name)
+
+    if way == "shard_map":
+        specs = {"in_specs": (P(), P("data")), "out_specs": P()}
+        step = jax.shard_map(partial(step, axis_name="data"), mesh=mesh(), **specs)
+    batch = jax.device_put(BATCH, NamedSharding(mesh(), P("data")))
+    program = jax.jit(step).lower(WEIGHTS, batch).compile().as_text()
+    assert " while(" not in program
+    assert 1 <= len(re.findall(r" (all-[\w-]+|collective-[\w-]+|reduce-scatter)\(", program)) <= 3
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_a_fixed_lam_lowers_with_no_loop_or_scatter(platform):
+    def loss(logits):
+        losses = rj.log_loss(logits, BATCH[1]) + rj.cross_view_loss([logits, -logits], BATCH[1])
+        return rj.regularized_loss(losses, lam=0.5, overlap=0.5) + rj.tilted_risk(losses, 0.5)
+
+    module = jax.export.export(jax.jit(jax.grad(loss)), platforms=[platform])(
+        BATCH[0]
+    ).mlir_module()
+    assert not re.findall(r"stablehlo\.(while|scatter|sort)", module)

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reference import X, plain_objective
 
 import ratejax as rj
+from ratejax.core import solver
 
 LOSSES = reference.sample("lognormal", 32)
 GRID = rj.Grid(np.geomspace(0.01, 10, 16), 0.01)
@@ -27,6 +28,11 @@ MODES = {
     ),
     "dro": (rj.kl_dro_transform(s=0.2, strength=0.5), lambda x: (x.mean() + rj.kl_dro(x, 0.2)) / 2),
     "running dro": (rj.kl_dro_transform(s=0.2, decay=0.9), lambda x: rj.kl_dro(x, 0.2)),
+    "cvar": (rj.cvar_transform(share=0.2), lambda x: rj.cvar(x, 0.2)),
+    "chi2": (
+        rj.chi2_dro_transform(radius=2.0, strength=3.0),
+        lambda x: 3 * rj.chi2_dro(x, 2.0) - 2 * x.mean(),
+    ),
     "combined": (
         rj.combine(rj.inverse_rate_transform(s=0.2), rj.tilted_risk_transform(lam=0.3)),
         lambda x: rj.inverse_rate(x, 0.2) + rj.tilted_risk(x, 0.3),
@@ -51,7 +57,8 @@ def test_first_step_and_bad_batches(mode):
 
     for bad in (np.nan, np.inf):
         spoiled = np.r_[np.float32(bad), LOSSES[1:]]
-        (value, (after, _)), gradient = step(spoiled, state, everyone)
+        (value, (after, info)), gradient = step(spoiled, state, everyone)
+        assert not (info[0] if mode == "combined" else info).converged
         assert not np.isfinite(value)
         assert not np.isfinite(gradient).all()
         jax.tree.map(assert_array_equal, after, state)
@@ -94,6 +101,14 @@ def test_diagnostics():
     assert_allclose(info.regularizer, [1.100083879, 2.5], rtol=2e-6)
     assert_array_equal(info.negative_share, [0.5, 0.25])
     assert_array_equal(info.saturated, [False, True])
+    assert_array_equal(info.converged, [True, True])
+    assert len(info) == 5  # programs unpack it
+
+
+def test_a_solver_that_gives_up_shows(monkeypatch):
+    monkeypatch.setattr(solver, "_MOST_STEPS", 1)
+    transform = rj.kl_dro_transform(s=1.0)
+    assert not transform.update(LOSSES, transform.init())[2].converged
 
 
 def test_running_lam_is_that_of_the_faded_past_and_passes_log_batch_size():
