@@ -12,12 +12,11 @@ from jax.core import Tracer
 from jax.typing import ArrayLike, DTypeLike
 
 from ratejax.core.devices import replicated
+from ratejax.core.narrowing import moved_to_zero, representable, will_be_narrowed
 
 Values = ArrayLike | list[Any] | tuple[Any, ...]
 Axis = int | EllipsisType | None  # `...` if the caller gave none
 Per = Literal["token", "sequence"]
-
-_WEIGHT_RANGE = 2.0**100  # float32 holds weights within this factor of 1, and their sums
 
 
 def as_array(values: Values, keep_integers: bool = False) -> Any:
@@ -56,15 +55,6 @@ def unmasked(values: Values, keep_integers: bool = False) -> tuple[Any, np.ndarr
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         return as_array(values.filled(0), keep_integers), ~np.ma.getmaskarray(values)
     return as_array(values, keep_integers), None
-
-
-def will_be_narrowed(values: Any) -> bool:
-    """Whether these are NumPy floats of more digits than JAX will keep."""
-    return (
-        isinstance(values, np.ndarray)
-        and values.dtype.kind == "f"
-        and jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype
-    )
 
 
 def as_floats(values: ArrayLike, name: str) -> Array:
@@ -146,11 +136,6 @@ def checked_mask(mask: Values | None, name: str = "where", remedy: str = "") -> 
         )
         raise ValueError(f"`{name}` must be true or false, 1 or 0; got {array[other][0]}. {remedy}")
     return array != 0
-
-
-def checked_weights(weights: Values | None, where: Values | None) -> tuple[Any, Any]:
-    """`weights` and `where`, ready to pass into jit."""
-    return None if weights is None else as_array(weights), checked_mask(where)
 
 
 def check_indices(indices: Any, kept: Any, name: str, count: int, remedy: str) -> None:
@@ -261,12 +246,12 @@ def checked_losses(
     within = None if per else along
     known = True if valid is None or isinstance(valid, Tracer) else valid
     if isinstance(weights, np.ndarray) and weights.dtype.kind == "f":
-        weights = _representable(weights, np.asarray(known), within, sketched)
+        weights = representable(weights, np.asarray(known), within, sketched)
     if not will_be_narrowed(losses):
         return Examples(losses, weights, valid, 0.0)
     if weights is not None and not isinstance(weights, Tracer):
         known = np.asarray(known) & (np.asarray(weights) != 0)
-    losses, origin = _centred(losses, np.asarray(known), within, sketched)
+    losses, origin = moved_to_zero(losses, np.asarray(known), within, sketched)
     return Examples(losses, weights, valid, origin)
 
 
@@ -280,45 +265,6 @@ def _check_shape(shape: tuple[int, ...], axis: int | None) -> None:
         raise ValueError(f"`axis` is {axis}, but `losses` has only the shape {shape}.")
     if 0 in (shape if axis is None else [shape[axis]]):
         raise ValueError(f"`losses` of shape {shape} has no examples. Pass at least one.")
-
-
-def _representable(weights: np.ndarray, kept: np.ndarray, axis: int | None, sketched: bool) -> Any:
-    """Weights in the same proportions, of which none is 0 or ∞ in float32 unless it was."""
-    if not will_be_narrowed(weights) and weights.itemsize != 4:
-        return weights
-    positive = weights > 0
-    least, most = weights.min(where=positive, initial=1), weights.max(where=positive, initial=1)
-    if least >= 1 / _WEIGHT_RANGE and most <= _WEIGHT_RANGE:
-        return weights
-    weights = np.where(kept, weights, 0)
-    largest = weights.max(axis, keepdims=True)
-    extreme = (largest > 0) & ((largest < 1 / _WEIGHT_RANGE) | (largest > _WEIGHT_RANGE))
-    extreme &= np.isfinite(largest)
-    if sketched and extreme.any():
-        raise ValueError(
-            f"A sketch keeps the scale of `weights`, and float32 cannot: the largest is "
-            f"{largest[extreme][0]:.3g}. Divide the weights of every batch by one constant."
-        )
-    floor = np.finfo(np.float32).tiny
-    return np.where(
-        weights > 0, np.maximum(weights / np.where(extreme, largest, 1), floor), weights
-    )
-
-
-def _centred(
-    losses: np.ndarray, kept: np.ndarray, axis: int | None, sketched: bool
-) -> tuple[np.ndarray, Any]:
-    """Rows that lie far from 0, moved to start there, so that no loss has fewer digits."""
-    if not kept.all():
-        losses = np.where(kept | (np.abs(losses) <= np.finfo(np.float32).max), losses, np.nan)
-    options: Any = {"axis": axis, "keepdims": True} | ({} if kept.all() else {"where": kept})
-    low, high = losses.min(initial=np.inf, **options), losses.max(initial=-np.inf, **options)
-    far = (low <= high) & ((low > high / 2) | (high < low / 2))
-    if not far.any():
-        return losses, 0.0
-    origin = np.where(far, np.clip(0, low, high), 0)
-    origin = origin.astype(np.float32).astype(origin.dtype) if sketched else origin
-    return losses - origin, origin.squeeze(axis)
 
 
 def as_rows(

@@ -240,7 +240,7 @@ def solve(
         guess = _select(hint.converged, hint, _select(jnp.isfinite(hint.lam), warm, guess))
 
     if given == "lam":
-        # A closed form, with no loop: one pass finds the centre, and one from there the last digits.
+        # A closed form: one pass finds the centre, and one from there the last digits.
         for _ in range(1 if rough else 2):
             seen = _evaluate(sample, given, guess, rough)
             tilt = _extrapolate(sample, given, target, seen, jnp.zeros_like(target), seen.centred)

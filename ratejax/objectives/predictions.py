@@ -15,8 +15,8 @@ from ratejax.core.inputs import (
     check_range,
     checked_mask,
     unmasked,
-    will_be_narrowed,
 )
+from ratejax.core.narrowing import will_be_narrowed
 
 SUM_TOLERANCE = 0.02  # probabilities in bfloat16, or rounded to two places, sum to 1 this nearly
 _CONVINCING = 32  # examples: fewer may look like hard or binary probabilities by chance
