@@ -4,10 +4,9 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Literal
 
 # Each command's extra and summary.
 _COMMANDS = {
@@ -32,13 +31,6 @@ def _interrupted(*_: object) -> None:
     os._exit(130)
 
 
-def _stub(summary: str) -> Callable[[], None]:
-    def command() -> None: ...
-
-    command.__doc__ = summary
-    return command
-
-
 def _run(arguments: list[str]) -> None:
     command, rest = (arguments or [""])[0], arguments[1:]
     program, extra = f"ratejax {command}".strip(), _COMMANDS.get(command, ["cli"])[0]
@@ -48,11 +40,9 @@ def _run(arguments: list[str]) -> None:
     except ModuleNotFoundError as error:
         sys.exit(f"{program} needs {error.name}. In ratejax's checkout: pip install '.[{extra}]'")
     if module is None:  # this ends in the list of commands, without importing any
-        stubs = {name: _stub(summary) for name, (_, summary) in _COMMANDS.items()}
-        about = "Rate functions of a model's losses. --version prints the release."
-        return tyro.extras.subcommand_cli_from_dict(
-            stubs, prog="ratejax", description=about, args=arguments
-        )
+        listing = "\n".join(f"{name}: {summary}.\n" for name, (_, summary) in _COMMANDS.items())
+        choice = tyro.conf.Positional[Literal[*_COMMANDS]]  # pyright: ignore
+        return tyro.cli(choice, prog="ratejax", description=listing, args=arguments[:1])
     logging.getLogger("absl").disabled = True  # Orbax logs a traceback of each error that it raises
     try:
         style = tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff

@@ -1,6 +1,5 @@
 """`ratejax demo`."""
 
-import io
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,8 +7,8 @@ from matplotlib.figure import Figure
 
 from ratejax import data as datasets
 from ratejax import plots
-from ratejax.cli.results import print_metrics
-from ratejax.plots.style import FigureFormat
+from ratejax.cli.output import print_metrics
+from ratejax.plots.style import FigureFormat, as_bytes
 from ratejax.runs import Run
 from ratejax.runs.outputs import Outputs
 from ratejax.training import RunConfig, keep_freed_memory
@@ -75,6 +74,5 @@ def main(
     print("Trained on {:,} images and tested on {:,}.".format(*sizes), end=" ")
     print(f"Mean ± standard deviation of {seeds} seeds." if seeds > 1 else "One seed.")
     print_metrics("", {name: [x.metrics["test"] for x in runs] for name, runs in results.items()})
-    _figure(results).savefig(figure := io.BytesIO(), format=format)
-    outputs.write({file: figure.getvalue()})
+    outputs.write({file: as_bytes(_figure(results), format)})
     print(f"The held-out rate and inverse-rate curves are in {out / file}")

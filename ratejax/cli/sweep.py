@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import tyro
 
-from ratejax.cli.results import print_metrics
+from ratejax.cli.output import print_metrics
 from ratejax.data.dataset import SettingError
 from ratejax.studies import Sweep, presets, run_sweep
 from ratejax.studies.runner import estimate_time
@@ -23,9 +23,7 @@ def with_defaults(arguments: list[str]) -> Callable[..., None]:
     def chosen(preset: presets.Preset | None = None) -> presets.Preset | None:
         return preset
 
-    name, _ = tyro.cli(
-        chosen, prog="ratejax sweep", args=arguments, return_unknown_args=True, add_help=False
-    )
+    name, _ = tyro.cli(chosen, args=arguments, return_unknown_args=True, add_help=False)
     return partial(main, sweep=presets.preset(name)) if name else main
 
 

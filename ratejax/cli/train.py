@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jax
 
-from ratejax.cli.results import print_metrics
+from ratejax.cli.output import print_metrics
 from ratejax.training import RunConfig, keep_freed_memory, train
 
 

@@ -1,4 +1,4 @@
-"""Random crops and flips, drawn for each example on the device."""
+"""What happens to a batch on the device: random crops and flips, and normalisation."""
 
 from typing import Literal
 
@@ -33,3 +33,8 @@ def augment(key: Array, images: Array, kind: Augmentation) -> Array:
         return pixels.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
     return jax.vmap(read)(images, rows, columns)
+
+
+def normalise(images: Array, mean: Array, deviation: Array) -> Array:
+    """Examples as they are stored, in the units that a model is trained on."""
+    return (images.astype(jnp.float32) - mean) / deviation

@@ -40,7 +40,7 @@ VERSIONS = {
     ),
 }
 _FILES = {name for x in VERSIONS.values() for name in (*x.train_files, x.test_file)}
-_TRAIN_SIZE, _TEST_SIZE = 50_000, 10_000
+_TRAIN_SIZE, _TEST_SIZE, _SHAPE = 50_000, 10_000, (32, 32, 3)
 
 
 def download(name: str) -> Path:
@@ -64,7 +64,7 @@ def blank(name: str) -> Dataset:
     """Black images in the data set's number and size, for timing without a download."""
     classes, sizes = VERSIONS[name].num_classes, {"train": _TRAIN_SIZE, "test": _TEST_SIZE}
     splits = {
-        split: Split(np.zeros((n, 32, 32, 3), np.uint8), np.arange(n, dtype=np.int32) % classes)
+        split: Split(np.zeros((n, *_SHAPE), np.uint8), np.arange(n, dtype=np.int32) % classes)
         for split, n in sizes.items()
     }
     return Dataset(splits, classes, augmentation="crop-flip")

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -79,3 +79,15 @@ class Dataset(NamedTuple):
         for name, ids in sorted(self.groups.items()):
             digest.update(name.encode() + ids.tobytes())
         return digest.hexdigest()
+
+    def description(self) -> dict[str, Any]:
+        """What a run stores about its data."""
+        mean, deviation = self.channel_statistics()
+        return {
+            "sha256": self.fingerprint(),
+            "image_shape": list(self.image_shape),
+            "num_classes": self.num_classes,
+            "mean": mean.tolist(),
+            "deviation": deviation.tolist(),
+            "grouped": list(self.groups),
+        }

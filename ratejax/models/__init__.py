@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import jax
 from flax import nnx
 
 from ratejax.models.inception import inception
@@ -77,8 +76,3 @@ def create(
         )
     build = _BUILDERS[name] if width is None else partial(lenet, width)
     return build(input_shape, num_classes, rngs)
-
-
-def count_parameters(*modules: object) -> int:
-    """The number of trainable parameters."""
-    return sum(x.size for x in jax.tree.leaves(nnx.state(modules, nnx.Param)))

@@ -1,6 +1,5 @@
 """What ratejax stores: runs' folders, sweeps' plans and commands' outputs. It needs no Flax."""
 
-from ratejax.runs.files import make_folder as make_folder
 from ratejax.runs.reading import (
     Run,
     read_arrays,

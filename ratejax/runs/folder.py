@@ -19,6 +19,13 @@ from ratejax.runs.reading import Run, read_description, read_history
 _WRITTEN = CHECKPOINTS, DIVERGED, HISTORY, SUMMARY, *(f"{x}.npz" for x in ARRAYS)
 
 
+def log_line(epoch: int, steps: Arrays) -> dict[str, Any]:
+    """An epoch's line of the log: the means over its steps, with None where one is not finite."""
+    # In a vector, NaN stands for a group that the batch lacked.
+    means = {k: np.ma.array(x, mask=np.isnan(x) & (x.ndim > 1)).mean(0) for k, x in steps.items()}
+    return {"epoch": epoch} | {name: np.ma.masked_invalid(x).tolist() for name, x in means.items()}
+
+
 class RunFolder(NamedTuple):
     """The folder of one run. Only the process that holds it may write."""
 
@@ -26,9 +33,11 @@ class RunFolder(NamedTuple):
 
     def description(self) -> dict[str, Any] | None:
         """That of the run begun here, if any. Files of no run are refused, as they are not ours."""
+        # In this order, a run that begins meanwhile is not taken for foreign files.
+        foreign = [name for name in _WRITTEN if os.path.lexists(self.path / name)]
         if os.path.lexists(self.path / CONFIG):
             return read_description(self.path)
-        if foreign := [name for name in _WRITTEN if os.path.lexists(self.path / name)]:
+        if foreign:
             raise ValueError(
                 f"{self.path} holds a {foreign[0]} of no known run. Choose another folder."
             )

@@ -5,6 +5,8 @@ missing metric as absent.
 """
 
 import hashlib
+import platform
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ OWN = "own-"  # and a hash: what stands for a model, optimizer or objective of t
 Arrays = dict[str, np.ndarray]
 
 _DIGEST = "sha256"
+_PACKAGES = "ratejax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy"
 # The objectives whose settings or defaults have changed since format 1.
 _DEFAULTS_OF_1 = {
     "inverse-rate": {"lam": 0.5, "s": None, "overlap": 0.5, "decay": None},
@@ -28,6 +31,13 @@ _DEFAULTS_OF_1 = {
 
 class NewerFormatError(ValueError):
     """A later release of ratejax wrote this."""
+
+
+def described(said: dict[str, Any], config: dict[str, Any], **facts: Any) -> dict[str, Any]:
+    """The content of `config.json`, for settings as they were `said` and with their defaults."""
+    defaults = {name: x for name, x in config.items() if x != said[name]}
+    versions = {"python": platform.python_version()} | {x: version(x) for x in _PACKAGES}
+    return {"format": FORMAT, "config": config, "defaults": defaults, **facts, "versions": versions}
 
 
 def _require_known(stored: dict[str, Any], path: Path) -> None:

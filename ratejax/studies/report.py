@@ -1,11 +1,11 @@
 """A sweep's report, as files."""
 
-import io
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-from ratejax.plots.style import FigureFormat
+from ratejax.plots.style import FigureFormat, as_bytes
+from ratejax.runs.cells import as_csv
 from ratejax.runs.outputs import Outputs
 from ratejax.studies import summaries, tables
 from ratejax.studies.ablation import ablation_figures
@@ -34,8 +34,7 @@ def _figures(pairs: list[list[Method]], format: FigureFormat) -> dict[str, bytes
     for i, pair in enumerate(pairs, 1):
         stem = re.sub(r"[^\w-]+", "_", f"{pair[0].data}-{pair[0].model}", flags=re.ASCII)[:100]
         for kind, figure in ablation_figures(pair).items():
-            figure.savefig(content := io.BytesIO(), format=format)
-            files[f"ablation{i}-{stem}-{kind}.{format}"] = content.getvalue()
+            files[f"ablation{i}-{stem}-{kind}.{format}"] = as_bytes(figure, format)
     return files
 
 
@@ -75,9 +74,9 @@ def write_report(
     texts = (
         tables.markdown(every, figures),
         tables.latex(every, figures),
-        tables.as_csv(wins, summaries.WIN_COLUMNS),
-        tables.as_csv([summaries.setting_record(*x) for x in settings]),
-        tables.as_csv([summaries.run_record(*x) for x in runs]),
+        as_csv(wins, summaries.WIN_COLUMNS),
+        as_csv([summaries.setting_record(*x) for x in settings]),
+        as_csv([summaries.run_record(*x) for x in runs]),
     )
     outputs.write(figures | dict(zip(names, map(str.encode, texts), strict=True)), prune=True)
     return Report(outputs.folder, outcomes, main)

@@ -14,11 +14,13 @@ from flax import nnx
 from ratejax import data as datasets
 from ratejax.data import cifar
 from ratejax.data.dataset import SettingError
+from ratejax.runs import read_summary
 from ratejax.runs.files import local_path
 from ratejax.runs.folder import RunFolder
 from ratejax.runs.locks import InUseError
 from ratejax.runs.plan import Plan, extend_plan, read_plan
-from ratejax.studies.outcomes import Outcome, outcome
+from ratejax.runs.search import status
+from ratejax.studies.outcomes import Outcome
 from ratejax.studies.selection import grouped
 from ratejax.studies.sweep import DEFAULTS, Sweep
 from ratejax.studies.timing import Timer, faster_together
@@ -50,16 +52,15 @@ def _checked(planned: _Runs, source: str, data: DeviceData, out: Path) -> _Runs:
             "without",
         )
     for path, config in runs.items():
-        RunFolder(out / path).same_run(
-            {"config": asdict(config), "data": data.description}, completed
-        )
+        asked = {"config": asdict(config), "data": data.description}
+        RunFolder(out / path).same_run(asked, completed)
     for config in {(x.model, x.width): x for x in _left(runs, list(runs), out).values()}.values():
         nnx.eval_shape(lambda config=config: first_network(config, data))
     return runs
 
 
 def _left(runs: _Runs, paths: list[str], out: Path) -> _Runs:
-    return {x: runs[x] for x in paths if outcome(out / x, runs[x]).status in ("missing", "busy")}
+    return {x: runs[x] for x in paths if status(out / x) in ("missing", "busy")}
 
 
 def _groups(left: _Runs, data: DeviceData, replicas: int | None) -> Iterator[list[str]]:
@@ -96,6 +97,13 @@ def _train_group(group: dict[Path, RunConfig], data: DeviceData, progress: Progr
                 trainer.finish()
 
 
+def _outcome(folder: Path, config: RunConfig) -> Outcome:
+    if (found := status(folder)) == "finished":
+        return Outcome(folder, config, found, read_summary(folder)["metrics"])
+    # This process has trained all that it could lock, so another has just begun on the rest.
+    return Outcome(folder, config, "busy" if found == "missing" else found, None)
+
+
 def run_sweep(
     sweep: Sweep,
     out: str | Path,
@@ -124,10 +132,9 @@ def run_sweep(
     out = local_path(out)
     load = lru_cache(1)(lambda source: DeviceData(datasets.load(source, **sweep.data_options())))
     planned = sweep.runs(read_plan(out).defaults)
-    part = _part(planned, job, jobs)
-    runs = {
-        k: x for source in part for k, x in _checked(planned, source, load(source), out).items()
-    }
+    part, runs = _part(planned, job, jobs), {}
+    for source in part:
+        runs |= _checked(planned, source, load(source), out)
     # The default augmentation of other jobs' data is known only to a job that has read it.
     everyone_s = {k: asdict(x.resolved(jax.default_backend(), None)) for k, x in planned.items()}
     extend_plan(out, Plan(everyone_s, DEFAULTS), {k: asdict(x) for k, x in runs.items()})
@@ -136,9 +143,7 @@ def run_sweep(
         for source in filter(left.get, left):
             for together in _groups(left[source], load(source), replicas):
                 _train_group({out / x: planned[x] for x in together}, load(source), shown)
-    outcomes = (outcome(out / x, runs[x]) for paths in part.values() for x in paths)
-    # This process has trained all that it could lock, so another has just begun on the rest.
-    return [x._replace(status="busy") if x.status == "missing" else x for x in outcomes]
+    return [_outcome(out / x, runs[x]) for paths in part.values() for x in paths]
 
 
 def estimate_time(sweep: Sweep, out: Path | None, job: int, jobs: int) -> tuple[int, float]:

@@ -10,9 +10,9 @@ import numpy as np
 from scipy.special import stdtrit
 
 from ratejax.runs import read_description
+from ratejax.runs.metrics import METRICS
 from ratejax.studies.outcomes import Outcome
 from ratejax.studies.sweep import data_name, model_name, setting_name
-from ratejax.studies.tables import METRICS
 from ratejax.training.config import Recipe, RunConfig
 from ratejax.training.objectives import OBJECTIVES
 

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ratejax.analysis.temperature import LIMIT
-from ratejax.studies.outcomes import Outcome, Status
+from ratejax.runs.metrics import METRICS
+from ratejax.runs.search import Status
+from ratejax.studies.outcomes import Outcome
 from ratejax.studies.selection import CONTESTED, Method, Setting, grouped, interval, on_shared_seeds
-from ratejax.studies.tables import METRICS, Table, number
+from ratejax.studies.tables import Table
 
 _COLUMNS = [("train", "nll"), *((x, metric) for x in ("validation", "test") for metric in METRICS)]
 _TIE = 1e-6  # what float32 metrics may differ by through rounding
@@ -90,7 +92,7 @@ def wins_table(records: list[Record], criterion: str) -> Table:
 
 def _cell(setting: Setting | None, split: str, metric: str) -> str:
     values = setting.values(split, metric) if setting else []
-    return number(metric, *interval(values)) if values else ""
+    return METRICS[metric].text(*interval(values)) if values else ""
 
 
 def _labels(method: Method, setting: Setting | None, remark: str) -> dict[str, str]:

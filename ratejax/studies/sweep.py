@@ -118,10 +118,8 @@ class Sweep(setting_fields(tuple[float, ...], ()), Recipe):
         variants = [("", config) for config in configs]
         for part, (field, off) in _SWITCHED_OFF.items():
             if part in self.values("without"):
-                change = {field: off}
-                variants += [
-                    (f"{x}-no-{part}", dataclasses.replace(y, **change)) for x, y in variants
-                ]
+                suffix, change = f"-no-{part}", {field: off}
+                variants += [(x + suffix, dataclasses.replace(y, **change)) for x, y in variants]
         return variants
 
 

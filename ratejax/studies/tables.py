@@ -1,21 +1,9 @@
-"""Tables as Markdown, LaTeX and CSV. Their text stays text in each."""
+"""Tables as Markdown and LaTeX. Their text stays text in each."""
 
-import csv
-import io
-import math
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ratejax.training import metrics
-from ratejax.training.metrics import Metric
-
-# A report adds these to a run's own, from its validation logits.
-METRICS = metrics.METRICS | {
-    "temperature": Metric("T", digits=2),
-    "scaled_nll": Metric("NLL at T"),
-    "scaled_ece": Metric("ECE at T"),
-}
 _LATEX = {character: rf"\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -46,13 +34,6 @@ class Table(NamedTuple):
     heads: Sequence[str]
     rows: Sequence[Sequence[str]]
     labels: int
-
-
-def number(metric: str, value: float, spread: float = math.nan) -> str:
-    """A metric in its unit, and its spread unless that is NaN."""
-    unit, digits = 100 if METRICS[metric].accuracy else 1, METRICS[metric].digits
-    values = [value * unit] if math.isnan(spread) else [value * unit, spread * unit]
-    return " ± ".join(f"{x:.{digits}f}" if x < 1e5 else f"{x:.2e}" for x in values)
 
 
 def _one_line(text: str) -> str:
@@ -91,16 +72,3 @@ def latex(tables: Iterable[Table], figures: Iterable[str]) -> str:
         lines += [*body, r"\bottomrule", r"\end{longtable}"]
     lines += [rf"\par\includegraphics{{{x}}}" for x in figures if not x.endswith(".svg")]
     return "\n".join([*lines, "", r"\end{document}", ""])
-
-
-def as_csv(records: Sequence[dict[str, Any]], columns: Sequence[str] = ()) -> str:
-    """Records with the same keys. Text that a spreadsheet would compute gets a leading '."""
-
-    def cell(value: Any) -> Any:
-        formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{value}" if formula else value
-
-    writer = csv.DictWriter(text := io.StringIO(), columns or list(records[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({key: cell(x) for key, x in record.items()} for record in records)
-    return text.getvalue()

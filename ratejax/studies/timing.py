@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax import nnx
 
-from ratejax.models import count_parameters
+from ratejax.models.variables import count_parameters
 from ratejax.training.assembly import assemble, first_network
 from ratejax.training.config import RunConfig
 from ratejax.training.devices import DeviceData

@@ -2,10 +2,8 @@
 
 import dataclasses
 import math
-import platform
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +13,14 @@ from flax import nnx
 from jax.tree_util import Partial
 
 from ratejax import data as datasets
-from ratejax import models, runs
+from ratejax import runs
 from ratejax.models.precision import in_precision
+from ratejax.models.variables import architecture, count_parameters
 from ratejax.objectives.regularizer import split
 from ratejax.objectives.transforms import FORGOTTEN, LossTransform
 from ratejax.runs.files import local_path
 from ratejax.runs.folder import RunFolder
-from ratejax.runs.formats import FORMAT
+from ratejax.runs.formats import described
 from ratejax.training import classifier, own
 from ratejax.training.config import RunConfig
 from ratejax.training.devices import DeviceData, end_on_sigterm, on_first_host
@@ -31,8 +30,6 @@ from ratejax.training.optimizers import OPTIMIZERS, Cosine
 from ratejax.training.progress import Progress
 from ratejax.training.step import Program
 from ratejax.training.trainer import Course, Trainer
-
-_PACKAGES = "ratejax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy"
 
 
 def _require_unsaturated(settings: dict[str, float], batch_size: int) -> None:
@@ -52,8 +49,7 @@ def _require_unsaturated(settings: dict[str, float], batch_size: int) -> None:
 
 def settled(config: RunConfig, data: DeviceData, folder: RunFolder | None = None) -> RunConfig:
     """The settings with their defaults spelled out, which for a begun run are those that it had."""
-    stored = on_first_host(lambda: folder and folder.description())
-    if stored:
+    if stored := on_first_host(lambda: folder and folder.description()):
         return config.resolved(data.platform, data.augmentation, stored["defaults"])
     config = config.resolved(data.platform, data.augmentation)
     settings = config.settings()
@@ -74,6 +70,8 @@ def first_network(config: RunConfig, data: DeviceData, model: Any = None) -> Any
     """A run's network before its first step, in training mode."""
     if model is None:
         model = classifier.named_network(dataclasses.asdict(config), data.description)
+    else:
+        model = own.checked_network(model, data)
     if config.init_from:
         model = classifier.load_model(config.init_from, model).network
         runs.read_summary(local_path(config.init_from))  # it must have finished
@@ -90,15 +88,12 @@ def assemble(
     objective: LossTransform | None = None,
 ) -> Trainer:
     """The trainer of a run, at its folder's last checkpoint. Close it to give the folder up."""
-    network = first_network(
-        config, data, None if model is None else own.checked_network(model, data)
-    )
+    network = first_network(config, data, model)
     changes = own.settings(config, optimizer, objective, network, data)
     name = config.model if model is None else type(network).__name__
     said = dataclasses.replace(config, **changes, model=name)
     config = settled(said, data, folder)
-    assert config.augmentation
-    assert config.precision
+    precision = str(config.precision)
 
     size = min(config.batch_size, len(data.labels["train"]))
     steps = len(data.labels["train"]) // size
@@ -113,23 +108,20 @@ def assemble(
         {name: np.float32(x) for name, x in config.settings().items()},
         config.record if objective is None else Objective(transform=lambda: objective),
         data.num_groups,
-        nnx.graphdef(in_precision(network, config.precision, data.num_classes)),
-        config.augmentation,
-        config.precision,
+        nnx.graphdef(in_precision(network, precision, data.num_classes)),
+        config.augmentation or "none",
+        precision,
         data.mesh,
     )
-    settings, unnamed = dataclasses.asdict(config), model is not None or config.init_from
-    description = {
-        "format": FORMAT,
-        "config": settings,
-        "defaults": {name: x for name, x in settings.items() if x != getattr(said, name)},
-        "parameters": models.count_parameters(network),
-        "architecture": classifier.architecture(network),
-        "start": own.network_hash(network, data) if folder and unnamed else None,
-        "data": data.description,
-        "versions": {"python": platform.python_version()} | {x: version(x) for x in _PACKAGES},
-        "devices": [device.device_kind for device in data.mesh.devices],
-    }
+    unnamed = folder and (model is not None or config.init_from)
+    description = described(
+        *map(dataclasses.asdict, (said, config)),
+        parameters=count_parameters(network),
+        architecture=architecture(network),
+        start=own.network_hash(network, data) if unnamed else None,
+        data=data.description,
+        devices=[device.device_kind for device in data.mesh.devices],
+    )
     course = Course(config.epochs, size, config.evaluate_every, config.target_loss or 0)
     return Trainer(network, data, program, course, description, folder)
 

@@ -8,20 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
+from ratejax.models.variables import leaf_name, named_leaves
 from ratejax.runs.formats import CHECKPOINTS, Arrays, sealed, upgrade_checkpoint
 
 
 def _is_key(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
-def _name(path: tuple) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
-def named_leaves(tree: Any) -> dict[str, Any]:
-    """Each leaf under its path."""
-    return {_name(path): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
 def to_arrays(tree: Any) -> Arrays:
@@ -35,8 +27,8 @@ def from_arrays(template: Any, arrays: dict[str, Any]) -> Any:
 
     def leaf(path: tuple, like: Any) -> Any:
         if _is_key(like):
-            return jax.random.wrap_key_data(arrays[_name(path)], impl=jax.random.key_impl(like))
-        return arrays[_name(path)]
+            return jax.random.wrap_key_data(arrays[leaf_name(path)], impl=jax.random.key_impl(like))
+        return arrays[leaf_name(path)]
 
     return jax.tree.map_with_path(leaf, template)
 

@@ -1,6 +1,5 @@
 """A trained model that takes examples as they are stored."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ratejax import models, runs
+from ratejax.data.augment import normalise
 from ratejax.models.precision import forward, in_precision
+from ratejax.models.variables import architecture, split
 from ratejax.runs.files import local_path
 from ratejax.runs.formats import Arrays
 from ratejax.training import checkpoints
-
-
-def normalise(images: Array, mean: Array, deviation: Array) -> Array:
-    """Examples as they are stored, in the units that the model is trained on."""
-    return (images.astype(jnp.float32) - mean) / deviation
 
 
 class Classifier(nnx.Module):
@@ -52,19 +48,6 @@ class Classifier(nnx.Module):
         statistics = (jnp.array(x, jnp.float32) for x in (self.mean, self.deviation))
         network = in_precision(self.network, self.precision, self._num_classes)
         return forward(network, self.precision, normalise(images, *statistics))
-
-
-def split(network: nnx.Module) -> tuple[nnx.GraphDef, dict[str, dict]]:
-    """A network's structure, and its parameters and other variables as plain dictionaries."""
-    graph, params, buffers = nnx.split(network, nnx.Param, ...)
-    return graph, {"params": nnx.to_pure_dict(params), "buffers": nnx.to_pure_dict(buffers)}
-
-
-def architecture(network: nnx.Module) -> str:
-    """A hash of the names and shapes under which a checkpoint holds a network's parameters."""
-    params = checkpoints.named_leaves(split(network)[1]["params"])
-    shapes = sorted((name, x.shape) for name, x in params.items())
-    return hashlib.sha256(repr(shapes).encode()).hexdigest()
 
 
 def named_network(config: dict[str, Any], data: dict[str, Any]) -> nnx.Module:

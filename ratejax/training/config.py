@@ -35,9 +35,9 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
     """A field's value in the plain type that JSON takes, if it suits the annotation."""
     kind, limits = get_args(kind) if get_origin(kind) is Annotated else (kind, Within(-math.inf))
     if NoneType in get_args(kind):
-        return (
-            None if value is None else _checked(name, value, Annotated[get_args(kind)[0], limits])
-        )
+        if value is None:
+            return None
+        kind = get_args(kind)[0]
     if get_origin(kind) is Literal and isinstance(value, str):
         if value not in get_args(kind) and not value.startswith(OWN):
             raise ValueError(f"`{name}` must be one of {get_args(kind)}, got {value!r}.")
@@ -51,9 +51,8 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
     if np.ndim(value) or isinstance(value, (str, NoneType)) or callable(value):
         raise TypeError(f"`{name}` must be one number, got {value!r}.")
     if not math.isfinite(value) or (kind is int and value != int(value)):
-        raise ValueError(
-            f"`{name}` must be a finite{' whole' * (kind is int)} number, got {value}."
-        )
+        wanted = "a whole number" if kind is int else "finite"
+        raise ValueError(f"`{name}` must be {wanted}, got {value}.")
     check_range(value, name, limits.low, limits.high)
     return kind(value)
 
@@ -179,10 +178,8 @@ class RunConfig(setting_fields(float | None, None), Recipe):
             "augmentation": augmentation,
             "precision": "float32" if platform == "cpu" else "bfloat16",
         }
-        unsaid = {
-            k: (kept or {}).get(k, x) for k, x in defaults.items() if getattr(self, k) is None
-        }
-        return dataclasses.replace(self, **unsaid)
+        unsaid = [name for name in defaults if getattr(self, name) is None]
+        return dataclasses.replace(self, **{x: (kept or {}).get(x, defaults[x]) for x in unsaid})
 
 
 def completed(stored: dict[str, Any]) -> dict[str, Any]:
@@ -190,6 +187,4 @@ def completed(stored: dict[str, Any]) -> dict[str, Any]:
     try:
         return dataclasses.asdict(RunConfig(**stored).resolved("cpu", None))
     except TypeError as error:
-        raise ValueError(
-            f"The stored run has unknown settings. Upgrade ratejax. ({error})"
-        ) from error
+        raise ValueError(f"The run has unknown settings ({error}). Upgrade ratejax.") from error

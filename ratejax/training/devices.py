@@ -62,9 +62,7 @@ def enough_memory() -> Iterator[None]:
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        raise MemoryError(
-            "A device ran out of memory. Lower `batch_size` or `replicas`."
-        ) from error
+        raise MemoryError("A device is out of memory. Lower `batch_size` or `replicas`.") from error
 
 
 class DeviceData:
@@ -79,25 +77,15 @@ class DeviceData:
         self.platform: str = self.mesh.devices[0].platform
         self.image_shape, self.num_classes = dataset.image_shape, dataset.num_classes
         self.augmentation, self.groups = dataset.augmentation, dict(dataset.groups)
-        mean, deviation = dataset.channel_statistics()
-        self.description = {
-            "sha256": dataset.fingerprint(),
-            "image_shape": list(self.image_shape),
-            "num_classes": self.num_classes,
-            "mean": mean.tolist(),
-            "deviation": deviation.tolist(),
-            "grouped": list(self.groups),
-        }
+        self.description = dataset.description()
         if on_first_host(lambda: self.description["sha256"]) != self.description["sha256"]:
             raise ValueError("This host's data differs from the first host's. Copy the same files.")
 
         splits = {"train": dataset.splits["train"]} | dataset.splits
         self.labels = {name: split.labels for name, split in splits.items()}
         ends = np.cumsum([len(labels) for labels in self.labels.values()])
-        self.indices = {
-            name: np.arange(end - len(labels), end, dtype=np.int32)
-            for (name, labels), end in zip(self.labels.items(), ends, strict=True)
-        }
+        parts = np.split(np.arange(ends[-1], dtype=np.int32), ends[:-1])
+        self.indices = dict(zip(splits, parts, strict=True))
         images, labels = (np.concatenate(x) for x in zip(*splits.values(), strict=True))
         limit = (self.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", np.inf)
         if images.nbytes > limit / 2:
@@ -105,8 +93,7 @@ class DeviceData:
                 f"The data holds {images.nbytes / 1e9:.1f} GB, over half of a device's "
                 f"{limit / 1e9:.1f} GB. Set `subset`, or save smaller images."
             )
+        mean, deviation = (np.float32(self.description[x]) for x in ("mean", "deviation"))
         ids, numbered = np.unique(self.groups.get("train", []), return_inverse=True)
         self.num_groups, groups = len(ids), np.int32(numbered) if len(ids) else None
-        self.examples: Examples = replicate(
-            self.mesh, Examples(images, labels, groups, mean, deviation)
-        )
+        self.examples = replicate(self.mesh, Examples(images, labels, groups, mean, deviation))

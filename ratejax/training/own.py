@@ -10,9 +10,10 @@ import numpy as np
 import optax
 from flax import nnx
 
+from ratejax.models.variables import split
 from ratejax.runs.formats import OWN
 from ratejax.training.checkpoints import to_arrays
-from ratejax.training.classifier import Classifier, split
+from ratejax.training.classifier import Classifier
 from ratejax.training.devices import DeviceData
 from ratejax.training.objectives import SETTINGS
 
@@ -29,6 +30,7 @@ def checked_network(model: Any, data: DeviceData) -> nnx.Module:
         raise TypeError(f"`model` must be an nnx.Module, got {model!r:.60}. Names go in `config`.")
     # The trainer normalises examples, and a Classifier would do so again.
     network: Any = nnx.clone(model.network if isinstance(model, Classifier) else model)
+    network.train()
     shape, expected = (2, *data.image_shape), (2, data.num_classes)
     try:
         found = jax.eval_shape(lambda: nnx.clone(network)(jnp.zeros(shape))).shape

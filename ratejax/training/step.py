@@ -12,12 +12,11 @@ from flax import nnx
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ratejax.data.augment import Augmentation, augment
+from ratejax.data.augment import Augmentation, augment, normalise
 from ratejax.models.precision import forward
+from ratejax.models.variables import named_leaves
 from ratejax.objectives.cross_entropy import log_loss
 from ratejax.objectives.transforms import Diagnostics, LossTransform
-from ratejax.training.checkpoints import named_leaves
-from ratejax.training.classifier import normalise
 from ratejax.training.objectives import Objective
 
 _STATIC = {"static": True}

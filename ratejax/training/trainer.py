@@ -12,14 +12,15 @@ import numpy as np
 from flax import nnx
 
 from ratejax import runs
+from ratejax.models.variables import split as split_network
 from ratejax.objectives.cross_entropy import log_loss
-from ratejax.runs.folder import RunFolder
+from ratejax.runs.folder import RunFolder, log_line
 from ratejax.runs.formats import CHECKPOINTS, Arrays
+from ratejax.runs.metrics import explosion, measured
 from ratejax.training import checkpoints, classifier
 from ratejax.training.checkpoints import from_arrays, to_arrays
 from ratejax.training.config import completed
 from ratejax.training.devices import DeviceData, from_first_host, on_first_host, replicate
-from ratejax.training.metrics import measured
 from ratejax.training.step import Program, TrainState, first_state
 
 _WORK_PER_SAVE = 20  # short epochs skip checkpoints, which keeps saving under 5% of the time
@@ -60,7 +61,7 @@ class Trainer:
         self._folder = folder if jax.process_index() == 0 else None
         self._next_save = 0.0
         self._last_logits: Arrays = {}  # of the last epoch's evaluation
-        state = first_state(program, **classifier.split(network)[1])
+        state = first_state(program, **split_network(network)[1])
         arrays = to_arrays(state)
         with ExitStack() as holding:
             if folder:
@@ -113,24 +114,19 @@ class Trainer:
 
     def end_epoch(self, log: Arrays) -> None:
         """Evaluate, log and perhaps save, after the steps that gave `log`."""
-        means = {name: x.mean(0) for name, x in log.items()}
-        line: dict[str, Any] = {"epoch": len(self.history) + 1}
-        line |= {
-            name: np.where(np.isfinite(x), x, np.array(None)).tolist() for name, x in means.items()
-        }
+        line = log_line(len(self.history) + 1, log)
         self.history.append(line)
         if line["objective"] is None or line["train_nll"] is None or not _finite(self.state):
             return self._diverge(_NOT_FINITE)
         if self.done or line["epoch"] % self.course.evaluate_every == 0:
             for split in sorted(set(self.data.labels) - {"train"}):
                 logits = self.logits(self.data.indices[split])
-                if not (logits < np.inf).all() or not math.isfinite(
-                    (found := self._metrics(split, logits))["nll"]
-                ):
+                found = self._metrics(split, logits) if np.isfinite(logits.max(1)).all() else {}
+                if not math.isfinite(found.get("nll", math.nan)):
                     return self._diverge(_NOT_FINITE)
                 line |= {f"{split}_{name}": value for name, value in found.items()}
                 self._last_logits |= {split: logits} if self.done else {}
-        if self.done and (peak := _explosion(self.history, self.data.labels["train"])):
+        if self.done and (peak := explosion(self.history, self.data.labels["train"])):
             return self._diverge(f"the loss exploded to {peak:.3g}, and did not recover")
         on_first_host(lambda: self._record(line))
 
@@ -180,19 +176,6 @@ class Trainer:
 
         on_first_host(store)
         return model, run
-
-
-def _explosion(history: list[dict[str, Any]], labels: np.ndarray) -> float | None:
-    """The peak loss of a run that went far above a guess's, and ends no better than a guess."""
-    shares = np.unique(labels, return_counts=True)[1] / len(labels)
-    guess = -np.sum(shares * np.log(shares))
-    limit = 10 * max(guess, 2)
-    # An objective that disregards some examples may let their losses grow.
-    losses = [min(line["objective"], line["train_nll"]) for line in history]
-    if max(losses) > limit and losses[-1] > 0.95 * guess:
-        return max(losses)
-    # Only the evaluation sees what the very last step did.
-    return history[-1]["test_nll"] if history[-1]["test_nll"] > 100 * limit else None
 
 
 @jax.jit

@@ -67,6 +67,7 @@ def test_a_dry_run_times_each_family_once_and_downloads_nothing(monkeypatch):
 
     monkeypatch.setattr(timing, "_measure", measure)
     monkeypatch.delattr("ratejax.data.cifar.download")
+    monkeypatch.setattr("ratejax.data.cifar._SHAPE", (4, 4, 3))  # as many, and quicker to hash
     sweep = preset("talk", model="small_cnn", epochs=3, evaluate_every=2)
     one_run = 3 * 45_000 + 0.25 * (2 * 15_000 + 45_000)
     assert estimate_time(sweep, None, 0, 1) == (38, 38 * one_run + 4 * 7)

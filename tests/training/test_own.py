@@ -14,9 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny import Tiny, examples, quiet
 
 import ratejax as rj
-from ratejax.objectives.robust import cvar_transform, group_dro_transform
+from ratejax.runs.metrics import explosion
 from ratejax.studies import write_report
-from ratejax.training import DivergedError, RunConfig, load_model, trainer
+from ratejax.training import DivergedError, RunConfig, load_model
 from ratejax.training.assembly import assemble
 from ratejax.training.devices import DeviceData
 from ratejax.training.loop import run_epoch
@@ -30,7 +30,7 @@ ON_ONE = DeviceData(DATA, jax.devices()[:1])
 
 def parts(rate=0.05, step_size=0.1, **changes):
     optimizer = optax.adamw(optax.linear_schedule(rate, 0, 9))
-    objective = group_dro_transform(num_groups=3, step_size=step_size)
+    objective = rj.group_dro_transform(num_groups=3, step_size=step_size)
     return {"model": Tiny(), "data": DATA, "optimizer": optimizer, "objective": objective} | changes
 
 
@@ -82,7 +82,7 @@ def test_a_folder_refuses_another_part(finished, changes, message):
 
 
 def test_after_an_upgrade_only_the_state_tells_parts_apart(finished, monkeypatch):
-    monkeypatch.setattr("ratejax.training.assembly.version", lambda _: "later")
+    monkeypatch.setattr("ratejax.runs.formats.version", lambda _: "later")
     assert quiet(CONFIG, finished[0], **parts(rate=1))[1].metrics == finished[1].metrics
     with pytest.raises(ValueError, match="of another model, optimizer or objective"):
         quiet(CONFIG, finished[0], **parts(optimizer=optax.sgd(0.1)))
@@ -93,7 +93,7 @@ def test_after_an_upgrade_only_the_state_tells_parts_apart(finished, monkeypatch
     [
         ({"optimizer": optax.adam}, "`init` and `update`"),
         ({"objective": "cvar"}, "Names go in `config`"),
-        ({"objective": group_dro_transform(num_groups=2)}, "`groups`"),
+        ({"objective": rj.group_dro_transform(num_groups=2)}, "`groups`"),
         ({"data": (X, Y)}, "from_arrays"),
         ({"model": None}, "set `model` to mlp"),
         ({"on_epoch": []}, "`on_epoch`"),
@@ -115,7 +115,7 @@ def test_adamw_with_a_warm_up_is_optax_s():
 
 
 def test_an_optimizer_that_reads_the_loss_and_a_combined_objective():
-    both = rj.combine(rj.tilted_risk_transform(lam=0.1), cvar_transform(share=0.5))
+    both = rj.combine(rj.tilted_risk_transform(lam=0.1), rj.cvar_transform(share=0.5))
     options = parts(optimizer=optax.polyak_sgd(), objective=both)
     first, _, last = quiet(CONFIG, **options)[1].history
     assert last["objective"] < first["objective"]
@@ -204,4 +204,4 @@ def test_a_loss_that_explodes_and_stays_finite_is_no_result(tmp_path):
 )
 def test_what_counts_as_an_explosion(losses, test, peak):
     history = [{"objective": x, "train_nll": x, "test_nll": test} for x in losses]
-    assert trainer._explosion(history, Y) == peak
+    assert explosion(history, Y) == peak

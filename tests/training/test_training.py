@@ -14,7 +14,8 @@ from scipy.special import log_softmax, logsumexp, softmax
 from tiny import quiet
 
 import ratejax as rj
-from ratejax.training import DivergedError, RunConfig, checkpoints, classifier, load_model, step
+from ratejax.models.variables import architecture
+from ratejax.training import DivergedError, RunConfig, checkpoints, load_model, step
 from ratejax.training.assembly import assemble
 from ratejax.training.devices import DeviceData
 from ratejax.training.loop import run_epoch
@@ -335,4 +336,4 @@ def test_architectures_of_format_1(name, start, monkeypatch):
         rj.models.layers, "_draw", lambda _, key, shape: np.zeros(shape, np.float32)
     )
     network = rj.models.create(name, num_classes=10, rngs=nnx.Rngs(0))
-    assert classifier.architecture(network)[:8] == start
+    assert architecture(network)[:8] == start
