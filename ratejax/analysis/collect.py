@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from ratejax.core.inputs import as_array, as_floats, both, checked_mask, unmasked
+from ratejax.core.narrowing import will_be_narrowed
 from ratejax.core.sketches import Sketch, merge, sketch
 from ratejax.objectives.cross_entropy import log_loss
 
@@ -43,7 +44,7 @@ def _scored(apply: Apply, loss: Loss, inputs: Any, targets: Any, mask: Any = Non
 
 
 def _batch_losses(apply: Apply, batches: Iterable[Any], loss: Loss) -> Iterator[np.ndarray]:
-    form = None
+    form, seen = None, False
     for batch in batches:
         if not isinstance(batch, (tuple, list)) or len(batch) not in ((form,) if form else (2, 3)):
             raise TypeError(
@@ -52,9 +53,10 @@ def _batch_losses(apply: Apply, batches: Iterable[Any], loss: Loss) -> Iterator[
             )
         form = len(batch)
         if (losses := _scored(apply, loss, *batch)).size:
+            seen = True
             yield losses
-    if form is None:
-        raise ValueError("`batches` is empty. If it is a generator, it may have been used up.")
+    if not seen:
+        raise ValueError("`batches` has no examples. A generator may have been used up.")
 
 
 def collect_losses(apply: Apply, batches: Iterable[Any], loss: Loss = log_loss) -> np.ndarray:
@@ -130,6 +132,7 @@ def augmented_losses(loss_fn: Callable[[Array], Any], key: Array, views: int) ->
     first, *others = jax.random.split(key, views)
 
     def view(key: Array) -> Array:
-        return as_floats(as_array(loss_fn(key)), "losses")
+        losses = as_array(loss_fn(key))
+        return losses if will_be_narrowed(losses) else as_floats(losses, "losses")
 
     return sum(map(view, others), view(first)) / views

@@ -51,9 +51,8 @@ def calibration_error(confidences: Values, correct: Values, bins: int = 10) -> A
         >>> print(f"{rj.calibration_error([0.95, 1.0], [True, False]):.3f}")
         0.475
     """
-    (confidences, given), (correct, known) = unmasked(confidences), unmasked(correct)
-    shapes = np.shape(confidences), np.shape(correct)
-    n = np.size(confidences)
+    (sure, given), (right, known) = unmasked(confidences), unmasked(correct)
+    shapes, n = (np.shape(sure), np.shape(right)), np.size(sure)
     if not n or any(shape not in ((n,), (n, 1)) for shape in shapes) or bins < 1:
         raise ValueError(
             "Pass one confidence and one outcome per example, and at least one bin; got shapes "
@@ -61,13 +60,11 @@ def calibration_error(confidences: Values, correct: Values, bins: int = 10) -> A
             "classes, pass p.max(1) and p.argmax(1) == labels."
         )
     kept = both(*jax.tree.map(np.ravel, (given, known)))
-    confidences, correct = (
-        x.ravel() if kept is None else x.ravel()[kept] for x in (confidences, correct)
-    )
+    sure, right = (x.ravel() if kept is None else x.ravel()[kept] for x in (sure, right))
     remedy = "Pass probabilities, not logits or percentages."
-    check_range(confidences, "confidences", 0, 1, remedy)
+    check_range(sure, "confidences", 0, 1, remedy)
     remedy = "Pass the confidences first, then `predictions == labels`."
-    return _calibration_error(confidences, checked_mask(correct, "correct", remedy), bins)
+    return _calibration_error(sure, checked_mask(right, "correct", remedy), bins)
 
 
 def calibration_bins(confidences: Array, correct: Array, bins: int) -> Array:

@@ -13,6 +13,7 @@ from jax import Array
 from ratejax.analysis.bounds import Losses, checked_number
 from ratejax.core.estimates import inverse_rate
 from ratejax.core.inputs import Values, as_array, as_floats
+from ratejax.core.narrowing import will_be_narrowed
 
 
 def _root(square: Array) -> Array:
@@ -27,7 +28,9 @@ def parameter_norm(params: Any) -> Array:
         >>> print(rj.parameter_norm({"w": jnp.array([3.0]), "b": jnp.array([4.0])}))
         5.0
     """
-    squares = (jnp.sum(jnp.square(as_floats(x, "params"))) for x in jax.tree.leaves(params))
+    squares = (
+        jnp.sum(jnp.square(as_floats(as_array(x), "params"))) for x in jax.tree.leaves(params)
+    )
     return _root(jnp.asarray(sum(squares)))
 
 
@@ -39,10 +42,13 @@ def distance_from_init(params: Any, initial: Any) -> Array:
         5.0
     """
 
-    def change(now: Array, then: Array) -> Array:
+    def change(now: Any, then: Any) -> Array:
+        now, then = as_array(now), as_array(then)
         if jnp.shape(now) != jnp.shape(then):
             shapes = f"{jnp.shape(now)} and {jnp.shape(then)}"
             raise ValueError(f"`params` and `initial` must be of one model; got shapes {shapes}.")
+        if will_be_narrowed(now) and will_be_narrowed(then):
+            return now - then
         return as_floats(now, "params") - as_floats(then, "initial")
 
     return parameter_norm(jax.tree.map(change, params, initial))

@@ -45,7 +45,7 @@ def checked_groups(
     """A group's number for each example, ready to pass into jit."""
     groups, shape = as_array(groups, keep_integers=True), np.shape(examples.losses)
     groups = aligned(groups, "groups", shape, examples_axis(axis, per))
-    if per == "sequence" and np.size(groups) != len(groups):
+    if per == "sequence" and np.size(groups) != np.shape(groups)[0]:
         raise ValueError(
             f'With per="sequence", give each sequence one group; got shape {np.shape(groups)}.'
         )

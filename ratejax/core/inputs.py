@@ -26,14 +26,16 @@ def as_array(values: Values, keep_integers: bool = False) -> Any:
     if hasattr(values, "_fields"):  # NumPy would stack a record's fields
         raise TypeError(f"Expected an array, got a {type(values).__name__}. Pass the losses.")
     leaves = jax.tree.leaves(values)
+    kinds = set(map(type, leaves))
     if any(isinstance(leaf, Tracer) for leaf in leaves):
         return jnp.asarray(values)
-    if any(isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf) for leaf in leaves):
+    if any(issubclass(x, np.ma.MaskedArray) for x in kinds) and any(map(np.ma.is_masked, leaves)):
         raise TypeError(
             "A masked array would lose its mask here. Pass its `.compressed()` or `.filled(value)`."
             " To join several masked arrays of losses, use np.ma.concatenate or np.ma.stack."
         )
-    array = np.asarray(_off_torch(values) if hasattr(values, "detach") else values)
+    from_torch = kinds and all(hasattr(kind, "detach") for kind in kinds)
+    array = np.asarray(jax.tree.map(_off_torch, values) if from_torch else values)
     if array.dtype.kind in "OSUMm":
         remedy = "Only loss transforms take schedules" if callable(values) else "Pass a real array"
         if keep_integers:
@@ -41,6 +43,7 @@ def as_array(values: Values, keep_integers: bool = False) -> Any:
         raise TypeError(f"Expected numbers, got {values!r:.60}. {remedy}.")
     # JAX takes only the native byte order, and would wrap integers beyond 32 bits.
     wide = array.dtype.kind in "iu" and array.itemsize > 4 and not keep_integers
+    wide |= array.dtype == np.longdouble
     return array.astype(float if wide else array.dtype.newbyteorder("="), copy=False)
 
 
@@ -210,8 +213,8 @@ class Examples(NamedTuple):
 
 
 def checked_losses(
-    losses: Values,
-    weights: Values | None = None,
+    losses: Any,
+    weights: Any = None,
     where: Values | None = None,
     axis: Axis = ...,
     per: Per | None = None,
@@ -232,8 +235,8 @@ def checked_losses(
     if axis is ... and per is None and (table or (shape[-1] == 1 and np.prod(shape) > 1)):
         raise ValueError(
             f"`losses` is a {'table' if table else 'column'} of shape {shape}, so what one example "
-            "is must be said. Pass one model's losses flat, as np.ravel(losses) does, or give the "
-            "`axis` of the examples."
+            "is must be said. Pass one model's losses, of shape (n,), or give the `axis` of the "
+            "examples."
         )
     if where is not None:
         valid = both(valid, aligned(checked_mask(where), "where", shape, along))

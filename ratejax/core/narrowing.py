@@ -48,7 +48,13 @@ def moved_to_zero(
         losses = np.where(kept | (np.abs(losses) <= np.finfo(np.float32).max), losses, np.nan)
     options: Any = {"axis": axis, "keepdims": True} | ({} if kept.all() else {"where": kept})
     low, high = losses.min(initial=np.inf, **options), losses.max(initial=-np.inf, **options)
-    far = (low <= high) & ((low > high / 2) | (high < low / 2))
+    size = np.maximum(-low, high)
+    if (huge := np.isfinite(size) & (size > np.finfo(np.float32).max)).any():
+        raise ValueError(
+            f"A loss of size {size[huge][0]:.3g} is beyond float32. Divide the losses by a "
+            "constant, or call under `with jax.enable_x64():`."
+        )
+    far = np.isfinite(size) & ((low > high / 2) | (high < low / 2))
     if not far.any():
         return losses, 0.0
     origin = np.where(far, np.clip(0, low, high), 0)

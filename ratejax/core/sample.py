@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 # On CPU a dot product is the fastest weighted sum, but it adds in sequence: long rows drift.
 _LONGEST_DOT = 1200
-_FARTHEST = 2.0**30  # in ranges of the sample: a loss of no weight is drawn in to here
+FARTHEST = 2.0**30  # in ranges of the sample: a loss of no weight is drawn in to here
 
 
 class Sample(NamedTuple):
@@ -91,7 +91,7 @@ def summarise(losses: Array, weights: Array | None) -> Sample:
     if weights is not None:
         finite = jnp.isfinite(fixed)
         probs = _probabilities(weights, finite)
-        near = jnp.where(finite, jnp.clip(fixed * shrink, low - _FARTHEST, high + _FARTHEST), low)
+        near = jnp.where(finite, jnp.clip(fixed * shrink, low - FARTHEST, high + FARTHEST), low)
         actual = jnp.where(weights != 0, values, near)
 
     x, p = lax.stop_gradient((values, probs))

@@ -13,7 +13,7 @@ from jax import Array, lax
 from ratejax.core.inputs import nan_unless
 from ratejax.core.quantiles import quantile
 from ratejax.core.readings import over_points
-from ratejax.core.sample import Sample, power_of_two, steepest, summarise
+from ratejax.core.sample import FARTHEST, Sample, power_of_two, steepest, summarise
 
 Size = Literal["share", "radius"]  # of CVaR's tail, or of the χ² ball
 
@@ -62,7 +62,7 @@ def _chi2_from(sample: Sample, x: Array, radius: Array, threshold: Array) -> tup
     near_mean = sample.expect(jnp.where(active, x, 0)) / mass
     base = lax.stop_gradient(jnp.clip(near_mean, floor, sample.high))
     unit = power_of_two(sample.high - floor)
-    heights = jnp.where(active, (x - base) * (1 / unit), 0)
+    heights = jnp.where(active, jnp.minimum((x - base) * (1 / unit), FARTHEST), 0)
     mean = sample.expect(heights) / mass
     deviation = _root(sample.expect(heights**2) / mass - mean**2, 0)
     reach = _root(radius * mass - rest, steepest(x.dtype))

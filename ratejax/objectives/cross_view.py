@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -72,9 +73,15 @@ def cross_view_loss(
             f"`where` has shape {np.shape(where)}, but it masks whole examples, not single views. "
             f"Give it the shape {examples}."
         )
-    labels = (np if isinstance(labels, np.ndarray) else jnp).broadcast_to(labels, (shape[0], *own))
-    predictions = checked_predictions(logits, labels, None if where is None else where[None])
+    predictions = checked_predictions(
+        logits, _for_each_view(labels, shape[0]), _for_each_view(where, 1)
+    )
     return _with_cumulant(predictions, lam, strength)
+
+
+def _for_each_view(array: Any, views: int) -> Any:
+    library = np if isinstance(array, np.ndarray) else jnp
+    return None if array is None else library.broadcast_to(array, (views, *np.shape(array)))
 
 
 def _over_views(operation: Callable[[Array, Array], Array], views: Array) -> Array:

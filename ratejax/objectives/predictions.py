@@ -8,7 +8,6 @@ import numpy as np
 from jax.core import Tracer
 
 from ratejax.core.inputs import (
-    Values,
     aligned,
     both,
     check_indices,
@@ -42,7 +41,7 @@ class Predictions(NamedTuple):
         return np.ndim(self.labels) == np.ndim(self.logits)
 
 
-def checked_predictions(logits: Values, labels: Values, where: Values | None = None) -> Predictions:
+def checked_predictions(logits: Any, labels: Any, where: Any = None) -> Predictions:
     """The entry of every public function that takes logits and labels."""
     (logits, given), (labels, labelled) = unmasked(logits), unmasked(labels, keep_integers=True)
     shape = np.shape(logits)
@@ -85,16 +84,16 @@ def _joined(first: Any, second: Any) -> Any:
 
 def _arranged(labels: Any, shape: tuple[int, ...]) -> Any:
     """Indices with an axis for each of the examples' axes, or probabilities of the given shape."""
-    own, examples = np.shape(labels), shape[:-1]
+    own, examples, classes = np.shape(labels), shape[:-1], shape[-1] if shape else 0
     floats = jnp.issubdtype(jnp.result_type(labels), jnp.floating)
 
     def fits(own: tuple[int, ...]) -> bool:
         return own == examples[len(examples) - len(own) :] and len(own) <= len(examples)
 
-    if shape and shape[-1] > 0:
-        if own == shape and (floats or (len(shape) > 1 and shape[-1] > 1)):
+    if classes:
+        if own == shape and (floats or (len(shape) > 1 and classes > 1)):
             return labels
-        if floats and shape[-1] == 1 and own == examples:
+        if floats and classes == 1 and own == examples:
             return np.reshape(labels, shape)
         for indices in (own, own[:-1] if own[-1:] == (1,) and len(own) == len(shape) else own):
             if fits(indices):

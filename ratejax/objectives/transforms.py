@@ -243,7 +243,8 @@ def _tilting_transform(
 
         if state.recent is None or decay is None:
             found = tilts.tilts(*tilted, given, point[None])
-            lam = found.lam[0] if grid is None else best_lam(*tilted, point, grid)
+            lam = point if given == "lam" else found.lam[0]
+            lam = lam if grid is None else best_lam(*tilted, point, grid)
             full = value(batch, given, point, shared)
         else:
             recent = _remember(state.recent, batch, decay)

@@ -72,6 +72,13 @@ def test_known_values():
     assert rj.kl_dro(X, np.inf, weights=[1, 1, 1, 1e-50]) == 7
 
 
+def test_other_functions_keep_the_digits_of_an_offset():
+    losses = 1e8 + np.float64(X)
+    averaged = rj.augmented_losses(lambda key: losses, jax.random.key(0), 2)
+    assert_allclose(rj.inverse_rate(averaged, 0.1), 1.100083879, rtol=1e-6)
+    assert_allclose(rj.distance_from_init([losses], [np.full(4, 1e8)]), 54**0.5, rtol=1e-6)
+
+
 def test_centring_keeps_tiny_losses_apart():
     assert_allclose(rj.tilt(np.array([1e-20, 2e-20, 1, 5]), s=np.inf).s, np.log(4), rtol=1e-6)
 
@@ -105,6 +112,7 @@ class Frame:
     ("call", "message"),
     [
         (lambda: rj.kl_dro(Frame(), 0.1), "table of shape"),
+        (lambda: rj.kl_dro(1e50 * np.float64(X), 0.1), "beyond float32"),
         (lambda: rj.sketch(X[:, None]), "column"),
         (lambda: jax.eval_shape(rj.kl_dro, np.zeros((2, 4, 1)), 0.1), "column"),
         (lambda: rj.kl_dro(X, 0.1, where=[0, 0, -1e9, -np.inf]), "additive attention mask"),
@@ -150,6 +158,11 @@ def test_slopes_at_zero_weights_in_float32():
         slopes = jax.grad(lambda w, risk=risk: risk(X, 50.0, weights=w))(jnp.array([0.0, 1, 1, 0]))
         assert slopes[0] == 0
         assert 1e18 < slopes[3] < np.inf
+
+
+def test_a_far_loss_of_no_weight_spoils_no_slope():
+    losses, weights = np.float32([0, 1e-30, -1, 1e30]), np.float32([1, 1, 0.01, 0])
+    assert np.isfinite(jax.grad(lambda w: rj.chi2_dro(losses, 0.4, weights=w))(weights)).all()
 
 
 def test_the_slope_in_the_weight_of_a_sequence():
