@@ -32,6 +32,7 @@ def run(arguments, halt, environment, cache, log):
         del os.environ[name]
     os.environ.update(environment or {})
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     trainer._WORK_PER_SAVE = -1  # saves after every epoch

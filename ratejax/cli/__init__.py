@@ -4,9 +4,10 @@ import logging
 import os
 import signal
 import sys
+from dataclasses import make_dataclass
 from importlib import import_module
 from importlib.metadata import version
-from typing import Any, Literal
+from typing import Any
 
 # Each command's extra and summary.
 _COMMANDS = {
@@ -40,9 +41,10 @@ def _run(arguments: list[str]) -> None:
     except ModuleNotFoundError as error:
         sys.exit(f"{program} needs {error.name}. In ratejax's checkout: pip install '.[{extra}]'")
     if module is None:  # this ends in the list of commands, without importing any
-        listing = "\n".join(f"{name}: {summary}.\n" for name, (_, summary) in _COMMANDS.items())
-        choice = tyro.conf.Positional[Literal[*_COMMANDS]]  # pyright: ignore
-        return tyro.cli(choice, prog="ratejax", description=listing, args=arguments[:1])
+        stubs = {
+            x: make_dataclass(x, [], namespace={"__doc__": _COMMANDS[x][1]}) for x in _COMMANDS
+        }
+        return tyro.extras.subcommand_cli_from_dict(stubs, prog="ratejax", args=arguments)
     logging.getLogger("absl").disabled = True  # Orbax logs a traceback of each error that it raises
     try:
         style = tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff

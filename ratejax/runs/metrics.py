@@ -82,7 +82,7 @@ def explosion(history: list[dict[str, Any]], labels: np.ndarray) -> float | None
     limit = 10 * max(guess, 2)
     # An objective that disregards some examples may let their losses grow.
     losses = [min(line["objective"], line["train_nll"]) for line in history]
-    if max(losses) > limit and losses[-1] > 0.95 * guess:
+    if max(losses) > min(limit, 3 * max(guess, losses[0])) and losses[-1] > 0.95 * guess:
         return max(losses)
     # Only the evaluation sees what the very last step did.
     return history[-1]["test_nll"] if history[-1]["test_nll"] > 100 * limit else None

@@ -77,7 +77,7 @@ def test_the_demo_leaves_a_user_s_figure(run, tmp_path):
     ("command", "status", "words"),
     [
         ("--version", None, r"^\d+\.\d+"),
-        ("--help", 0, r"sweep: train or resume a grid"),
+        ("--help", 0, r"sweep +train or resume a grid"),
         ("", 2, "analyze"),
         ("trian", 2, "train"),
         ("train --help", 0, r"--step-size.*For group-dro: the step"),

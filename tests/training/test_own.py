@@ -199,8 +199,14 @@ def test_a_loss_that_explodes_and_stays_finite_is_no_result(tmp_path):
 
 @pytest.mark.parametrize(
     ("losses", "test", "peak"),
-    [([1e9, 1.1], 1.1, 1e9), ([1e9, 0.5], 0.6, None), ([3, 1.2], 30, None), ([1.1], 1e7, 1e7)],
-    ids=["dead", "recovered", "slow", "last step"],
+    [
+        ([1e9, 1.1], 1.1, 1e9),
+        ([1e9, 0.5], 0.6, None),
+        ([3, 1.2], 30, None),
+        ([1.1], 1e7, 1e7),
+        ([1, 4, 1.2], 1.2, 4),
+    ],
+    ids=["dead", "recovered", "slow", "last step", "relapsed"],
 )
 def test_what_counts_as_an_explosion(losses, test, peak):
     history = [{"objective": x, "train_nll": x, "test_nll": test} for x in losses]
