@@ -140,7 +140,5 @@ def test_a_fixed_lam_lowers_with_no_loop_or_scatter(platform):
         losses = rj.log_loss(logits, BATCH[1]) + rj.cross_view_loss([logits, -logits], BATCH[1])
         return rj.regularized_loss(losses, lam=0.5, overlap=0.5) + rj.tilted_risk(losses, 0.5)
 
-    module = jax.export.export(jax.jit(jax.grad(loss)), platforms=[platform])(
-        BATCH[0]
-    ).mlir_module()
+    module = jax.jit(jax.grad(loss)).trace(BATCH[0]).lower(lowering_platforms=(platform,)).as_text()
     assert not re.findall(r"stablehlo\.(while|scatter|sort)", module)
