@@ -1,115 +1,110 @@
-"""The coverage and speed of bootstrap bands, and `ratejax analyze` on a very long file."""
+"""The time and memory of bands and of `ratejax analyze`."""
 
-import contextlib
-import io
+import os
+import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
-import jax
 import measure
 import numpy as np
 import tyro
-from scipy.optimize import brentq
-from scipy.special import rel_entr, softmax
 
 import ratejax as rj
-from ratejax import cli
 
-S = np.float32([0.001, 0.1, 1, 2, 4])
-
-
-def inverted(rate, largest):
-    return [
-        brentq(lambda a, s=s: rate(a) - s, 0, largest) if rate(largest) > s else largest for s in S
-    ]
-
-
-def by_quadrature(loss):
-    """The inverse rate of a function of a standard normal."""
-    z = np.linspace(-12, 12, 20_001)
-    p, losses = softmax(-(z**2) / 2), loss(z)
-
-    def tilt(lam):
-        return softmax(-(z**2) / 2 - lam * losses)
-
-    lams = (brentq(lambda lam, s=s: rel_entr(tilt(lam), p).sum() - s, 0, 1e9) for s in S)
-    return [(p - tilt(lam)) @ losses for lam in lams]
+FLOOR = """
+import jax
+from matplotlib.figure import Figure
+for name in "abc":
+    figure = Figure((5, 3.8), dpi=200, layout="constrained")
+    ax = figure.subplots()
+    ax.plot([1, 2], label=name)
+    ax.legend()
+    figure.savefig(f"{name}.png")
+"""
 
 
-def log_loss(z):
-    return np.logaddexp(0, 5 * z - 4)
+def process(folder, *arguments):
+    """The seconds and the peak GB of a new Python process."""
+    start = time.perf_counter()
+    child = subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    assert status == 0
+    return time.perf_counter() - start, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
 
 
-# Each distribution's sampler, and its true inverse rate at S.
-KNOWN = {
-    "exponential": (
-        lambda rng, n: rng.exponential(size=n),
-        inverted(lambda a: -a - np.log1p(-a), 1 - 1e-12),
-    ),
-    "Bernoulli(0.2)": (
-        lambda rng, n: rng.random(n) < 0.2,
-        inverted(lambda a: rel_entr(0.2 - a, 0.2) + rel_entr(0.8 + a, 0.8), 0.2),
-    ),
-    "normal": (lambda rng, n: rng.normal(size=n), np.sqrt(2 * S)),
-    "like log losses": (lambda rng, n: log_loss(rng.normal(size=n)), by_quadrature(log_loss)),
-    "lognormal, σ = 1.5": (
-        lambda rng, n: rng.lognormal(0, 1.5, n),
-        by_quadrature(lambda z: np.exp(1.5 * z)),
-    ),
-}
+def save(folder):
+    def losses(n):
+        return rng.standard_exponential(n, np.float32)
+
+    rng = np.random.default_rng(0)
+    for i in range(50):
+        np.save(folder / f"m{i}.npy", losses(10_000 + 137 * i))
+    np.save(folder / "a.npy", losses(10_000))
+    np.savez(folder / "same.npz", **{f"m{i}": losses(10_000) * (1 + i / 50) for i in range(50)})
+    table = np.c_[np.arange(10**6) // 100, losses((10**6, 2))]
+    np.savetxt(folder / "table.csv", table, "%.7g", ",", header="doc,a,b", comments="")
+    np.savez(folder / "long.npz", a=losses(10**8), doc=np.arange(10**8, dtype=np.int32) // 500)
 
 
-def coverage(trials, n=1000, resamples=200):
-    title = (
-        f"% of {trials} samples of {n:,} whose 95% band covers the truth (median effective size)"
-    )
-    row, rng = measure.table(title, "losses", *(f"s = {s:g}" for s in S)), np.random.default_rng(0)
-    for name, (draw, truth) in KNOWN.items():
-        covered, sizes = [], []
-        for key in jax.random.split(jax.random.key(0), trials):
-            losses = np.float32(draw(rng, n))
-            band = rj.bootstrap(rj.inverse_rate, losses, S, key=key, resamples=resamples)
-            covered.append((np.asarray(band.low) <= truth) & (truth <= np.asarray(band.high)))
-            sizes.append(rj.effective_size(losses, S))
-        cells = zip(np.mean(covered, axis=0), np.median(sizes, axis=0), strict=True)
-        row(name, *(f"{100 * share:.0f} ({size:.0f})" for share, size in cells))
-
-
-def band_seconds():
-    losses, s = (
-        np.float32(np.random.default_rng(0).exponential(size=10**4)),
-        np.geomspace(1e-3, 9, 100),
-    )
-
-    def band():
-        return rj.bootstrap(rj.inverse_rate, losses, s, key=jax.random.key(0))
-
-    return measure.seconds(band), measure.side_by_side({"band": band})["band"]
-
-
-def analyze(path):
-    with contextlib.redirect_stdout(io.StringIO()):
-        seconds = measure.seconds(cli.main, ["analyze", str(path), "--out", str(path.parent)])
-    return seconds, measure.peak_gigabytes()
-
-
-def save(path, count):
-    np.save(path, np.random.default_rng(0).standard_exponential(count, np.float32))
-
-
-def main(trials: int = 400):
-    """Print the tables."""
-    measure.print_machine()
-    row = measure.table(
-        "1,000 resamples of 10,000 losses at 100 points", "first call, s", "later, s"
-    )
-    row(*measure.in_new_process(band_seconds))
-    row = measure.table("ratejax analyze, with figures", "losses", "seconds", "peak GB")
+def command_table():
+    title = "ratejax analyze with its figures, against importing JAX and drawing three plain ones"
+    row = measure.table(title, "input", "seconds", "times the floor", "target", "peak GB")
+    cases = {
+        "two files of 10⁴": (["a.npy", "m0.npy"], 2, 3),
+        "50 files of 50 sizes": ([f"m{i}.npy" for i in range(50)], 4, 3),
+        "50 paired models of 10⁴": (["same.npz", "--paired"], "-", 1),
+        "a CSV of 2 × 10⁶, in groups": (["table.csv", "--paired", "--group", "doc"], "-", 1),
+        "10⁸ in 200,000 groups": (["long.npz", "--group", "doc"], "1 GB", 1),
+    }
     with tempfile.TemporaryDirectory() as folder:
-        for count in 10**4, 10**7, 10**8:
-            measure.in_new_process(save, path := Path(folder, "losses.npy"), count)
-            row(f"{count:,}", *measure.in_new_process(analyze, path))
-    coverage(trials)
+        measure.in_new_process(save, Path(folder))
+        process(folder, "-c", FLOOR)
+        for name, (flags, target, rounds) in cases.items():
+            commands = ["-c", FLOOR], ["-m", "ratejax", "analyze", *flags]
+            times = [[process(folder, *x) for x in commands] for _ in range(rounds)]
+            (floor, _), (seconds, peak) = np.median(times, axis=0).tolist()
+            row(name, seconds, seconds / floor, target, peak)
+
+
+def band_table():
+    from scipy import stats
+    from skfolio.measures import evar
+
+    title = (
+        "Paired bands of I⁻¹, against scipy.stats.bootstrap over skfolio's evar, 1,000 resamples"
+    )
+    row = measure.table(
+        title, "losses", "points", "first call, s", "later, s", "SciPy, s", "times faster"
+    )
+    rng = np.random.default_rng(0)
+    for n, points in (3000, 7), (10**4, 100), (10**6, 100):
+        first, second = rng.standard_exponential((2, n), np.float32)
+        s, rows = np.geomspace(1e-3, 3, points), np.arange(n)
+
+        def band(first=first, second=second, s=s, rows=rows):
+            return rj.bootstrap(rj.inverse_rate, first, s, minus=second, paired=True, groups=rows)
+
+        def gap(*pair, s=s[:: points // 3][:3]):
+            own, theirs = ([x.mean() + evar(x, 1 - np.exp(-one)) for one in s] for x in pair)
+            return np.subtract(own, theirs)
+
+        def peer(pair=(first.astype(float), second.astype(float))):  # noqa: B008
+            options = {"paired": True, "vectorized": False, "method": "percentile", "batch": 1}
+            return stats.bootstrap(pair, gap, n_resamples=4, **options).standard_error
+
+        start = measure.seconds(band)
+        ours, theirs = measure.side_by_side({"ours": band, "peer": peer}, rounds=1).values()
+        theirs *= 1000 / 4 * points / 3  # 4 resamples at 3 points are timed
+        row(f"{n:,}", points, start, ours, theirs, theirs / ours)
+
+
+def main():
+    """Print the tables."""
+    measure.print_machine("matplotlib", "duckdb", "skfolio")
+    command_table()
+    band_table()
 
 
 if __name__ == "__main__":

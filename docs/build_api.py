@@ -38,10 +38,14 @@ def markdown(docstring: str) -> Iterator[str]:
 
 
 def fields(record: type) -> str:
-    """A dataclass's fields, each with its default and the string that follows it in the source."""
-    source = "".join(map(inspect.getsource, record.__mro__[-2::-1]))
-    found = re.findall(r'(?m)^    (\w+): .* = (.*)\n    """(.*)"""$', source)
-    return "\n".join(f"- `{name}={default}`: {text}" for name, default, text in found)
+    """A dataclass's fields, each with its default, and its help or the string that follows it."""
+    written = (x for x in record.__mro__ if x.__module__.startswith("ratejax"))
+    source = "".join(map(inspect.getsource, written))
+    texts = dict(re.findall(r'(?m)^    (\w+): .* = .*\n    """(.*)"""$', source))
+    described = (
+        (x, x.metadata.get("help") or texts.get(x.name)) for x in dataclasses.fields(record)
+    )
+    return "\n".join(f"- `{x.name}={x.default!r}`: {text}" for x, text in described if text)
 
 
 def entry(name: str, thing: Any) -> Iterator[str]:

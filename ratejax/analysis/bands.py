@@ -194,13 +194,16 @@ def bootstrap(
         key = jax.random.key(0) if key is None else key
         for sample in samples:
             resampling.require_digits(sample.losses)
+        grouped = samples[0].groups is not None
         layouts = [_layout(x) for x in samples]
         drawn = [
             (resampling.draws(curve, x.losses, units, points, key, resamples), units)
             for x, units in zip(samples, layouts, strict=True)
         ]
         reach, doubt = _on_host(
-            lambda x: influence.margins(resampling.influence(x, paired), level, bool(other)),
+            lambda x: influence.margins(
+                resampling.influence(x, paired, grouped), level, bool(other)
+            ),
             shapes,
             drawn,
         )

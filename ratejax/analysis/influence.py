@@ -10,12 +10,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax import Array, lax
-from scipy.special import chdtri
 
 from ratejax.analysis import intervals
-from ratejax.analysis.intervals import Doubt, Spread, ratio
+from ratejax.analysis.intervals import Doubt, Spread, dot, ratio
 from ratejax.analysis.units import Units
-from ratejax.core import tilts
+from ratejax.core.readings import read
 from ratejax.core.sample import summarise
 from ratejax.core.solver import Given, solve
 
@@ -29,11 +28,11 @@ _TERMS_AT_A_TIME = 2**17  # they stay in the cache
 @partial(jax.jit, static_argnums=0)
 def _solved(given: Given, losses: Array, weights: Array, points: Array) -> Array:
     """The λ of the lower tilt at each of the 1-D points, to about four digits."""
-    if len(losses) > LONGEST_SHORT:
-        return tilts.tilts(losses, weights, given, points).lam
-    # Compression would take longer to compile than it saves here.
     sample = summarise(losses, weights)
     targets = points if given == "s" else points / sample.scale
+    if len(losses) > LONGEST_SHORT:
+        return read(sample, given, targets, "dual").lam / sample.scale
+    # Compression would take longer to compile than it saves here.
     return lax.map(lambda x: solve(sample, given, x, rough=True).lam, targets) / sample.scale
 
 
@@ -136,7 +135,7 @@ class Influence(NamedTuple):
             # Huge losses that both models share cancel, and the difference's own tail shows it.
             if (large := unseen.max(0) ** 2 > 0.01 * spread.variance).any():
                 ends = _ends(effects[large], tail_length(effects.shape[1]))
-                own = intervals.unseen(ends, np.vecdot(effects[large], effects[large]))
+                own = intervals.unseen(ends, dot(effects[large], effects[large]))
                 unseen[:, large] = np.minimum(unseen[:, large], own)
         else:
             spread = self.spread.minus(other.spread)
@@ -177,27 +176,34 @@ def tilted(pool: Pool, lams: np.ndarray, deviation: bool) -> Tilted:
         terms = np.exp(exponents := _exponents(finite[part], edges[part], pool.values))
         weighted = terms if pool.weights is None else terms * pool.weights
         sums[part] = np.add.reduceat(weighted, pool.starts, axis=-1)
-        squares[part], depths[part] = np.vecdot(weighted, terms), np.vecdot(weighted, exponents)
+        squares[part], depths[part] = dot(weighted, terms), dot(weighted, exponents)
     total = sums.sum(-1)
     size = np.where(flat, pool.n, total**2 / squares)
     cgf = np.where(flat, 0, np.log(total / pool.n) - finite * edges)
     s = np.where(flat, 0, depths / total - np.log(total / pool.n))
 
     def influence(values: np.ndarray, counts: np.ndarray | int, terms: np.ndarray) -> np.ndarray:
-        risk = (counts - terms * (pool.n / total)[:, None]) / finite[:, None]
-        risk = np.where(flat[:, None], values, risk)
-        return values - risk if deviation else risk
+        """In place of the terms, as fresh memory would cost more than the arithmetic."""
+        terms *= -(pool.n / total)[:, None]
+        terms += counts
+        terms /= finite[:, None]
+        terms[flat] = values
+        return np.subtract(values, terms, out=terms) if deviation else terms
 
     count, outer = len(pool.sizes), pool.extremes.ravel()
     jackknife = np.sqrt((count - 1) / count) / np.maximum(pool.n - pool.sizes, 1)
-    effects = influence(pool.sums(pool.values), pool.sizes, sums) * jackknife
+    effects = influence(pool.sums(pool.values), pool.sizes, sums)
+    effects *= jackknife
     extremes = influence(outer, 1, np.exp(_exponents(finite, edges, outer))) / pool.n
     spread = intervals.spread(effects, pool.ordered)
-    variance = np.maximum(spread.variance, np.vecdot(effects, effects))
+    variance = np.maximum(spread.variance, dot(effects, effects))
     unseen = intervals.unseen(extremes.reshape(len(lams), 2, -1), variance)
     # More extreme losses would raise a lower deviation or an upper risk, and lower the others.
     short = (side == 0) == deviation
     unseen += np.stack([~short, short]) * _PER_DIVERGENCE * s / size * np.sqrt(variance)
+
+    if not pool.ordered:
+        unseen += intervals.unseen_groups(variance, count)
 
     doubtful = ~flat & (size < LEAST_EFFECTIVE_SIZE)
     if not deviation:  # beyond the limit a risk is the extreme loss, which seems not to vary
@@ -240,6 +246,8 @@ def curve(pool: Pool, s: np.ndarray, upper: bool, length: int = 0) -> Curve:
 
 def dependent(pool: Pool) -> bool:
     """Whether stretches of rows vary more than independent rows would, but for a chance of 1e-4."""
+    from scipy.special import chdtri
+
     sums, total = pool.sums(pool.values), pool.sums(pool.values**2).sum()
     counts = (len(sums) // 4**power for power in range(5))
     return pool.ordered and any(

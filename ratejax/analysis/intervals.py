@@ -8,14 +8,13 @@ import enum
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 BLOCKS = 16  # of rows without groups: more would miss dependence, and fewer would cost power
 LEAST_GROUPS = 8
 _MOST_WIDENING = 8
 
 # The allowance for losses beyond the sample's extremes. benchmarks/verdicts.py measures its effect.
-_LIGHT_SHAPE, _PER_SHAPE = 0.15, 150.0
+_LIGHT_SHAPE, _PER_SHAPE, _FOR_GROUPS = 0.15, 150.0, 12.0
 
 
 class Doubt(enum.IntEnum):
@@ -60,6 +59,11 @@ def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     return top / np.where(bottom == 0, np.inf, bottom)
 
 
+def dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Along the last axis. BLAS would wake its threads for each row, which is far slower."""
+    return np.einsum("...i,...i", left, right)
+
+
 def block_variance(effects: np.ndarray, blocks: int) -> np.ndarray:
     """The variance if only long stretches of the units are independent."""
     count = effects.shape[-1]
@@ -72,9 +76,9 @@ def spread(effects: np.ndarray, ordered: bool) -> Spread:
     """The spread that the jackknife's effects show."""
     count, squares = effects.shape[-1], effects**2
     variance = np.sum(squares, axis=-1)
-    skew = ratio(np.vecdot(squares, effects), variance**1.5)
+    skew = ratio(dot(squares, effects), variance**1.5)
     # Satterthwaite: a variance that few units make up is itself uncertain.
-    unevenness = np.maximum(ratio(np.vecdot(squares, squares), variance**2) - 3 / count, 0) / 2
+    unevenness = np.maximum(ratio(dot(squares, squares), variance**2) - 3 / count, 0) / 2
     if ordered and count > BLOCKS:
         short, middle, long = (block_variance(effects, int(x * BLOCKS)) for x in (4, 1, 0.5))
         # If the variance still grows with the blocks, dependence reaches across them.
@@ -90,7 +94,7 @@ def _tail_shape(excesses: np.ndarray) -> np.ndarray:
     excesses, length = np.sort(excesses, axis=-1), excesses.shape[-1]
     count = np.sum(excesses > 0, axis=-1)
     centred_rank = 2 * np.arange(length) + 1 - 2 * length + count[..., None]
-    variation = ratio(np.vecdot(excesses, centred_rank), (count - 1) * excesses.sum(-1))
+    variation = ratio(dot(excesses, centred_rank), (count - 1) * excesses.sum(-1))
     return 2 - 1 / np.maximum(variation, 0.1)
 
 
@@ -107,9 +111,14 @@ def unseen(extremes: np.ndarray, variance: np.ndarray) -> np.ndarray:
     """
     excesses = extremes[..., 1:] - extremes[..., :1]
     excesses = np.maximum(np.stack([-excesses, excesses]), 0)
-    weight = np.sum((excesses > 0) * extremes[..., 1:] ** 4, axis=-1)
+    weight = np.sum((excesses > 0) * (extremes[..., 1:] ** 2) ** 2, axis=-1)
     heaviness = np.maximum(_tail_shape(excesses) - _LIGHT_SHAPE, 0) ** 2
     return _PER_SHAPE * ratio(np.sum(heaviness * weight, axis=-1), variance**1.5)
+
+
+def unseen_groups(variance: np.ndarray, count: int) -> np.ndarray:
+    """The same for whole groups, on either side. Few groups cannot show the shape of their tail."""
+    return _FOR_GROUPS / count**1.5 * np.sqrt(variance)
 
 
 def net_unseen(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -123,6 +132,8 @@ def reaches(found: Spread, unseen: np.ndarray, level: float, difference: bool) -
     Student's t quantile is bent by the skew, to second order as in Hall (1992). A difference is
     only ever widened by it: under equality its skew is luck, and goes with its sign.
     """
+    from scipy.special import stdtrit  # a fifth of a second that `import ratejax` need not pay
+
     error = np.sqrt(found.variance)
     quantile = stdtrit(np.maximum(ratio(found.variance**2, found.noise), 1), (1 + level) / 2)
     skew = np.clip(ratio(found.third, error**3), -1, 1)

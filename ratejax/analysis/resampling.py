@@ -104,7 +104,7 @@ def _spread(resampled: np.ndarray, extremes: np.ndarray, units: int) -> Spread:
     return Spread(variance, third, variance**2 * (1 / max(units - 1, 1) + unevenness))
 
 
-def influence(samples: list[tuple[Draws, Layout]], paired: bool) -> Influence:
+def influence(samples: list[tuple[Draws, Layout]], paired: bool, grouped: bool) -> Influence:
     """What the draws of one sample show of its curve, or those of two of their difference."""
     parts, raw = [], []
     for found, units in samples:
@@ -115,6 +115,7 @@ def influence(samples: list[tuple[Draws, Layout]], paired: bool) -> Influence:
         # The resamples lie as far off the estimate as that does off the truth.
         bias = np.maximum(np.multiply.outer([1, -1], resampled.mean(0) - estimate), 0)
         unseen = intervals.unseen(extremes, spread.variance) + bias
+        unseen += grouped * intervals.unseen_groups(spread.variance, len(sizes))
         doubt = np.where(finite, Doubt.CONSTANT * (spread.variance == 0), Doubt.NOT_FINITE)
         doubt = np.maximum(doubt, intervals.doubt_of_units(sizes))
         parts.append(Influence(np.empty((len(estimate), 0)), False, spread, unseen, doubt))

@@ -4,11 +4,11 @@ import itertools
 import math
 import textwrap
 from collections.abc import Iterable, Iterator
-from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any
 
 import numpy as np
 
+from ratejax.analysis.certificates import rounded_up
 from ratejax.analysis.comparisons import WITHIN_CHANCE
 from ratejax.evaluation.findings import Findings
 from ratejax.plots.style import printable
@@ -16,10 +16,6 @@ from ratejax.plots.style import printable
 _WIDTH = 100
 _MOST_SPELLED_OUT = 4  # models, beyond which only the closest comparisons get a line
 _SHOWN = 3  # of the worst examples and groups
-
-
-def rounded_up(bound: float) -> float:
-    return float(Context(4, ROUND_CEILING).create_decimal(Decimal(float(bound))))
 
 
 def _listed(names: Iterable[str]) -> str:

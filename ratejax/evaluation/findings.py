@@ -19,6 +19,7 @@ from ratejax.evaluation.candidates import Candidate
 Findings = dict[str, dict[str, Any]]
 
 LEVEL = 0.95
+_MANY_LOSSES = 100_000
 _MEAN, _TAIL = len(DIVERGENCES), len(DIVERGENCES) + 1  # points that follow the upper curve's own
 _OPPOSITE = {"smoother": "rougher", "rougher": "smoother", "cannot tell": "cannot tell"}
 
@@ -74,9 +75,11 @@ class Evidence(NamedTuple):
 
 
 def gather(models: dict[str, Candidate], s: float) -> dict[str, Evidence]:
-    """Each model's curves. Short samples are padded to one length, and so compile once."""
-    sizes = (x.summary.size for x in models.values())
-    length = max((x for x in sizes if x <= influence.LONGEST_SHORT), default=0)
+    """Each model's curves. Samples are padded to one length, and so compile once."""
+    sizes = [x.summary.size for x in models.values() if x.summary.size <= samples.MOST_HELD]
+    # Many samples repay the compiling of a long one's compression.
+    length = max(*sizes, 0, (influence.LONGEST_SHORT + 1) * (sum(sizes) > _MANY_LOSSES))
+    length += -length % 1024
     found = {}
     for name, model in models.items():
         pool = samples.pool(model.source, model.summary)

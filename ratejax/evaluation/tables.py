@@ -22,6 +22,13 @@ _PARTS = "model", "split"  # columns by which a long table falls into samples
 _SUMMARY = re.compile(r"(?i)\s*((grand |sub)?totals?|sum|mean|average|avg|overall)\s*:?\s*")
 
 
+def _unreadable(path: Path, cause: str) -> ValueError:
+    return ValueError(
+        f"{path} cannot be read as a table ({cause}). Save it in UTF-8 with one kind of line end: "
+        "any headings in one row, then a row for each example, and nothing else."
+    )
+
+
 @contextmanager
 def _loaded(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
     """A connection whose table `t` is the file."""
@@ -53,10 +60,7 @@ def _loaded(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
             yield db
     except duckdb.Error as error:
         cause = " ".join(str(error).splitlines()[:3]).partition("Possible")[0].strip()[:300]
-        raise ValueError(
-            f"{path} cannot be read as a table ({cause}). Save it in UTF-8, with one row of "
-            "headings, and then a row for each example and nothing else."
-        ) from error
+        raise _unreadable(path, cause) from error
 
 
 def _lists(path: Path, name: str | None, rows: np.ndarray) -> Column:
@@ -84,7 +88,7 @@ def _column(db: duckdb.DuckDBPyConnection, path: Path, name: str, kind: str) -> 
     if re.fullmatch(r"FLOAT|DOUBLE|DECIMAL\([\d, ]*\)", kind):
         return with_gaps(fetched(f"{quoted}::DOUBLE"), np.nan, float)
 
-    text = f"trim({quoted}::VARCHAR, ' \t\N{NO-BREAK SPACE}')"
+    text = f"trim(replace({quoted}::VARCHAR, '\N{NO-BREAK SPACE}', ' '), ' \t')"
     number = f"TRY_CAST(replace(replace({text}, '\N{MINUS SIGN}', '-'), ',', '.') AS DOUBLE)"
     listed = (
         f"TRY_CAST({text} AS DOUBLE[])" if kind == "VARCHAR" else f"TRY_CAST({quoted} AS DOUBLE[])"
@@ -116,15 +120,19 @@ def _column(db: duckdb.DuckDBPyConnection, path: Path, name: str, kind: str) -> 
     return column._replace(fault=fault)
 
 
-def _refuse_summary_row(columns: list[Column]) -> None:
+def _refuse_other_rows(columns: list[Column]) -> None:
+    """Refuse a table with a title, or with a row that sums it up."""
+    first, *others = columns
+    if not others and first.dtype == object and re.search("[,;\t`]", first.label):
+        raise _unreadable(first.path, "its lines differ in their number of cells")
+    if first.name != "column0" and any(
+        x.fault and re.fullmatch(r"column\d+", x.label) for x in others
+    ):
+        raise _unreadable(first.path, "a title or a second row of headings stands above the data")
     for column in columns:
         if column.dtype == object and not column.ragged and column.shape[0] > 2:
             *rest, last = column.whole()
-            if (
-                _SUMMARY.fullmatch(last)
-                and last not in rest
-                and column.name not in ("text", "token")
-            ):
+            if _SUMMARY.fullmatch(last) and last not in rest and column.name != "token":
                 raise ValueError(
                     f"{column} ends in a row {last!r}, which is no example. Delete it."
                 )
@@ -164,5 +172,5 @@ def read_table(path: Path, metrics: tuple[str, ...], notes: list[str]) -> list[S
         columns = [_column(db, path, name, kinds[name]) for name in wanted]
     if is_log:
         return [harness.sheet(path, columns, metrics, notes)]
-    _refuse_summary_row(columns)
+    _refuse_other_rows(columns)
     return _parts(path, columns)

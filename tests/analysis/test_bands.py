@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import ratejax as rj
-from ratejax.analysis import influence
+from ratejax.analysis import influence, intervals
 from ratejax.analysis.held_out import held_out
 
 pytestmark = pytest.mark.optimized
@@ -56,6 +56,7 @@ def test_effects_are_the_jackknife_s_for_unequal_groups(upper):
 def test_the_band_of_a_mean_is_student_s_on_the_groups():
     losses = np.float32(stats.norm.ppf((np.arange(40) + 0.5) / 40))[DOCUMENTS] + ROWS % 10 / 100
     expected = np.diff(stats.ttest_1samp(losses.reshape(40, 10).mean(1), 0).confidence_interval())
+    expected *= 1 + intervals.unseen_groups(1, 40)
     assert_allclose(width(rj.kl_dro, losses, groups=DOCUMENTS), expected, 0.02)
     assert_allclose(width(mean, losses, groups=DOCUMENTS), expected, 0.08)
     assert width(rj.kl_dro, losses, groups=ROWS) < 0.35 * expected

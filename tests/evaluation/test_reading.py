@@ -173,6 +173,7 @@ FORMS = {
     "spreadsheet": lambda: write(
         "x.CSV", [f"{x}\r" for x in [*csv_lines(";", ","), ";;", ""]], "utf-8-sig"
     ),
+    "padded cells": lambda: write("x.csv", csv_lines()[:1] + csv_lines("\N{NO-BREAK SPACE}, ")[1:]),
     "pandas' index": lambda: write(
         "x.csv", [f"{i - 1 if i else ''},{x}" for i, x in enumerate(csv_lines())]
     ),
@@ -218,6 +219,8 @@ def test_every_form_of_a_table_gives_the_same_losses_and_groups(form):
         (["a,b", "0.5,0.5", "0.5,#N/A", "0.1,0.2"], "'#N/A' in data row 2"),
         (["a;b", "0.5;1,234", "0.5;2,500"], "comma is ambiguous"),
         (["id,a", "x,0.5", "y,1.5", "Mean,1.0"], "'Mean', which is no example"),
+        (["Report,,", "id,a,b", "x,0.5,0.5", "y,0.5,0.5"], "a title or a second row"),
+        (["a,b", "0.5,0.5", "  ", "0.5,0.5"], "differ in their number of cells"),
         (["é,a", "é,0.5", "é,0.5"], "Save it in UTF-8"),
     ],
 )
