@@ -136,8 +136,9 @@ def _with_cumulant(predictions: Predictions, lam: Array, strength: Array) -> Arr
     if where is not None:
         logits = jnp.where(where.astype(bool)[..., None], logits, 0)
     classes = 1 if logits.shape[-1] < _SHORT_ROW else -1
-    logs = jax.nn.log_softmax(jnp.moveaxis(logits, -1, classes), classes)
-    predicted = lax.stop_gradient(_mean(jnp.exp(logs)))
+    logits = jnp.moveaxis(logits, -1, classes)
+    logs = jax.nn.log_softmax(logits, classes)
+    predicted = lax.stop_gradient(_mean(jax.nn.softmax(logits, classes)))
     penalty = _penalty(classes, logs, predicted, jnp.minimum(lam, _LARGEST_LAM))
     penalty = jnp.where((strength == 0) & (penalty == jnp.inf), 0, penalty)
     total = losses_of(predictions).mean(0) + strength * penalty
