@@ -13,7 +13,7 @@ from matplotlib import pyplot
 ROOT = Path(__file__).parent.parent
 PAGES = {x.name: x for x in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 NOTEBOOKS = {x.name: x for x in sorted(ROOT.glob("notebooks/*.ipynb"))}
-SMALL = {"EPOCHS": 1, "DRAWS": 5000, "RESAMPLES": 200, "STEPS": 5, "SEEDS": 2}
+SMALL = {"EPOCHS": 1, "DRAWS": 5000, "STEPS": 5, "SEEDS": 2}
 SMALL |= {"WIDTHS": [8], "LONG": 2, "SHORT": 1}
 
 pytestmark = pytest.mark.optimized
