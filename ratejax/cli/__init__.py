@@ -41,9 +41,8 @@ def _run(arguments: list[str]) -> None:
     except ModuleNotFoundError as error:
         sys.exit(f"{program} needs {error.name}. In ratejax's checkout: pip install '.[{extra}]'")
     if module is None:  # this ends in the list of commands, without importing any
-        stubs = {
-            x: make_dataclass(x, [], namespace={"__doc__": _COMMANDS[x][1]}) for x in _COMMANDS
-        }
+        about = {name: {"__doc__": summary} for name, (_, summary) in _COMMANDS.items()}
+        stubs = {name: make_dataclass(name, [], namespace=x) for name, x in about.items()}
         return tyro.extras.subcommand_cli_from_dict(stubs, prog="ratejax", args=arguments)
     logging.getLogger("absl").disabled = True  # Orbax logs a traceback of each error that it raises
     try:

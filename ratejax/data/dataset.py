@@ -70,19 +70,18 @@ class Dataset(NamedTuple):
         return mean.astype(np.float32), deviation.astype(np.float32)
 
     def fingerprint(self) -> str:
-        """A hash of the content, by which a run knows its data wherever the files lie."""
+        """A hash of the examples and labels, by which a run knows them wherever the files lie."""
         digest = hashlib.sha256(str(self.num_classes).encode())
         for name, split in sorted(self.splits.items()):
             digest.update(f"{name}{split.images.shape}".encode())
             for array in split:
                 digest.update(np.ascontiguousarray(array).data)
-        for name, ids in sorted(self.groups.items()):
-            digest.update(name.encode() + ids.tobytes())
         return digest.hexdigest()
 
     def description(self) -> dict[str, Any]:
         """What a run stores about its data."""
         mean, deviation = self.channel_statistics()
+        groups = b"".join(name.encode() + x.tobytes() for name, x in sorted(self.groups.items()))
         return {
             "sha256": self.fingerprint(),
             "image_shape": list(self.image_shape),
@@ -90,4 +89,5 @@ class Dataset(NamedTuple):
             "mean": mean.tolist(),
             "deviation": deviation.tolist(),
             "grouped": list(self.groups),
+            "groups_sha256": hashlib.sha256(groups).hexdigest(),
         }

@@ -59,6 +59,8 @@ def _images_under(folder: Path) -> list[Path]:
 def files_in(folder: Path) -> Files:
     """The images in `folder/CLASS` or in `folder/SPLIT/CLASS`; nothing if there are none."""
     named = [x for x in _subfolders(folder) if x.name.lower() in SPLIT_NAMES]
+    if 2 * len(named) < len(_subfolders(folder)) and not any(map(_subfolders, named)):
+        named = []  # classes that happen to have such names, as CIFAR-100's train
     splits = {SPLIT_NAMES[x.name.lower()]: x for x in named}
     if splits and ("train" not in splits or len(splits) < len(named)):
         raise ValueError(

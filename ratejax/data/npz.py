@@ -12,7 +12,7 @@ from ratejax.data.dataset import SPLIT_NAMES, Dataset
 from ratejax.data.memory import require_memory
 
 _NAMINGS = ("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("{}_x", "{}_y")
-_GROUPS = "groups_{}", "group_{}", "g_{}", "{}_groups", "{}_group", "{}_g"
+_GROUPS = "groups_{}", "group_{}", "{}_groups", "{}_group"
 
 
 def read(path: Path) -> Dataset:

@@ -13,6 +13,7 @@ def _identity(description: dict[str, Any], complete: Completion) -> dict[str, An
     config = complete(description["config"])
     hashes = {
         "data": description["data"]["sha256"],
+        "groups": description["data"].get("groups_sha256"),
         "architecture": description.get("architecture"),
         "initial model": description.get("start"),
     }

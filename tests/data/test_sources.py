@@ -214,7 +214,7 @@ def test_groups_follow_their_examples_into_a_seeded_test_share():
         assert_array_equal(rows[:, 0], found.groups[name])
         assert labels.mean() == 0.5
     hashes = [
-        data.from_arrays(x, seed=seed).fingerprint()
+        data.from_arrays(x, seed=seed).description()
         for x, seed in [(arrays, 0), (arrays, 0), (arrays, 1), (arrays[:2], 0)]
     ]
     assert [hashes[0] == x for x in hashes[1:]] == [True, False, False]
@@ -239,6 +239,7 @@ def test_a_folder_with_a_subfolder_for_each_class(tmp_path):
     found = data.load(tmp_path)
     assert_array_equal(found.splits["train"].images, IMAGES[np.argsort(LABELS[:20], stable=True)])
     assert_array_equal(found.splits["test"].labels, LABELS[20:])
+    (tmp_path / "train/class 9").rename(tmp_path / "train/train")
     assert [len(x.labels) for x in data.load(tmp_path / "train").splits.values()] == [16, 4]
 
     Image.fromarray(IMAGES[0, :9, :, 0]).save(odd := tmp_path / "Test/class 0/grey.jpg")

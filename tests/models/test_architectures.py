@@ -65,6 +65,7 @@ def test_parameters_and_multiply_adds(name, unfilled, monkeypatch):
         return add_bias(layer, y)
 
     monkeypatch.setattr(layers.Affine, "_add_bias", counting)
+    model.eval()  # the same products, and batch statistics are most of the time to trace
     assert output(model, (1, 32, 32, 3)).shape == (1, 10)
     assert (count(model), count(unfilled(name, 100))) == (ten, hundred)
     assert sum(products) / 1e6 == pytest.approx(millions, abs=0.0051)

@@ -73,7 +73,7 @@ def test_groups_reach_the_objective_the_metrics_and_the_folder(finished):
         ({"objective": None}, "and mean here"),
         ({"model": Tiny(dropout=0.5)}, "initial model"),
         ({"model": Tiny(seed=1)}, "initial model"),
-        ({"data": DATA._replace(groups={"train": GROUPS[1:37]})}, "hash of the data"),
+        ({"data": DATA._replace(groups={"train": GROUPS[1:37]})}, "hash of the groups"),
     ],
 )
 def test_a_folder_refuses_another_part(finished, changes, message):
@@ -123,11 +123,11 @@ def test_an_optimizer_that_reads_the_loss_and_a_combined_objective():
 
 
 def test_a_run_starts_from_a_finished_one(finished, tmp_path):
-    config = RunConfig(epochs=0, init_from=finished[0])
+    config = replace(CONFIG, epochs=0, init_from=finished[0])
     run = quiet(config, tmp_path / "next", model=Tiny(seed=5), data=DATA)[1]
     assert_array_equal(run.logits["test"], finished[1].logits["test"])
     with pytest.raises(ValueError, match="init_from is given there and None here"):
-        quiet(RunConfig(epochs=0), tmp_path / "next", model=Tiny(seed=5), data=DATA)
+        quiet(replace(config, init_from=None), tmp_path / "next", model=Tiny(seed=5), data=DATA)
     with pytest.raises(ValueError, match=r"epochs is 3 there and 4 here.*--init-from"):
         quiet(replace(CONFIG, epochs=4), finished[0], **parts())
     (tmp_path / "next/summary.json").unlink()
