@@ -44,7 +44,8 @@ def _run(arguments: list[str]) -> None:
         about = {name: {"__doc__": summary} for name, (_, summary) in _COMMANDS.items()}
         stubs = {name: make_dataclass(name, [], namespace=x) for name, x in about.items()}
         return tyro.extras.subcommand_cli_from_dict(stubs, prog="ratejax", args=arguments)
-    logging.getLogger("absl").disabled = True  # Orbax logs a traceback of each error that it raises
+    for name in "absl", "asyncio":  # Orbax has them log a traceback of each error that it raises
+        logging.getLogger(name).disabled = True
     try:
         style = tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff
         main = module.with_defaults(rest) if command == "sweep" else module.main

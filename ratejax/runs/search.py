@@ -15,7 +15,8 @@ Status = Literal["finished", "diverged", "busy", "missing", "damaged"]
 def status(folder: Path) -> Status:
     """How a run stands, by which files it has. Only reading them can show it to be damaged."""
     marks: dict[str, Status] = {SUMMARY: "finished", DIVERGED: "diverged", CONFIG: "busy"}
-    return next((x for name, x in marks.items() if (folder / name).exists()), "missing")
+    found = [name for name in marks if (folder / name).exists()]
+    return marks[found[0]] if found else "missing"
 
 
 def _walk(root: Path) -> Iterator[tuple[Path, bool]]:

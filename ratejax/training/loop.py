@@ -20,9 +20,8 @@ def _stack(trees: list[Any]) -> Any:
 
 
 @jax.jit
-def _unstack(tree: Any) -> list[Any]:
-    count = len(jax.tree.leaves(tree)[0])
-    return [jax.tree.map(lambda x, i=i: x[i], tree) for i in range(count)]
+def _unstack(states: Any) -> list[Any]:
+    return [jax.tree.map(lambda x, i=i: x[i], states) for i in range(len(states.step))]
 
 
 @enough_memory()
