@@ -18,6 +18,7 @@ from ratejax.analysis.resampling import Curve
 from ratejax.analysis.units import MOST_UNITS
 from ratejax.core import estimates
 from ratejax.core.inputs import Values, as_array
+from ratejax.core.narrowing import will_be_narrowed
 from ratejax.core.solver import Given
 
 
@@ -181,6 +182,9 @@ def bootstrap(
         samples, paired = [held_out(losses, groups)], False
     else:
         *samples, paired = held_out_pair(losses, minus, groups, paired)
+        if curve in _BUILT_IN and all(will_be_narrowed(x.losses) for x in samples):
+            origin = samples[0].losses.min()  # it cancels, and would take the difference's digits
+            samples = [x._replace(losses=x.losses - origin) for x in samples]
     first, *other = (jnp.asarray(curve(pooled(x.losses), points)) for x in samples)
     # Two infinite rates are equal.
     estimate = jnp.where(first == other[0], 0, first - other[0]) if other else first

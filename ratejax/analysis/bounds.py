@@ -106,7 +106,8 @@ def selection_gap(
     """How much of a score can be luck, if it was the best of several: I⁻¹(log(K/δ)/n).
 
     With probability 1 - δ, none of K models has a mean loss on n independent examples that lies
-    further than its own gap under its expected loss. From a sample the gap is an estimate.
+    further than its own gap under its expected loss. From a sample the gap is an estimate, and
+    too small if a handful of losses make up the mean; `certify` with δ/K holds there too.
 
     Args:
         losses: The chosen model's held-out losses, of shape (m,), or a `Sketch`.

@@ -128,7 +128,7 @@ class Influence(NamedTuple):
 
     def minus(self, other: "Influence", paired: bool) -> "Influence":
         """The influence on the difference of two curves. It keeps no effects."""
-        unseen = intervals.net_unseen(self.unseen, other.unseen)
+        unseen = intervals.net_unseen((self.unseen, self.spread), (other.unseen, other.spread))
         if paired:
             effects = self.effects - other.effects
             spread = intervals.spread(effects, self.ordered)

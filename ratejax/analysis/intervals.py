@@ -11,7 +11,7 @@ import numpy as np
 
 BLOCKS = 16  # of rows without groups: more would miss dependence, and fewer would cost power
 LEAST_GROUPS = 8
-_MOST_WIDENING = 8
+_MOST_WIDENING, _MOST_IN_A_PAIR = 8, 6
 
 # The allowance for losses beyond the sample's extremes. benchmarks/verdicts.py measures its effect.
 _LIGHT_SHAPE, _PER_SHAPE, _FOR_GROUPS = 0.15, 150.0, 12.0
@@ -121,8 +121,12 @@ def unseen_groups(variance: np.ndarray, count: int) -> np.ndarray:
     return _FOR_GROUPS / count**1.5 * np.sqrt(variance)
 
 
-def net_unseen(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The allowance of a difference. Tails that are alike cancel in it."""
+def net_unseen(*estimates: tuple[np.ndarray, Spread]) -> np.ndarray:
+    """The allowance of a difference, from those of two estimates. Tails that are alike cancel.
+
+    Each is capped, or a heavy tail would hide a difference of any size.
+    """
+    first, second = (np.minimum(x, _MOST_IN_A_PAIR * np.sqrt(y.variance)) for x, y in estimates)
     return np.maximum(first - second, 0) + np.maximum(second - first, 0)[::-1]
 
 

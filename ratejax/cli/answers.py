@@ -93,7 +93,7 @@ def opening(found: Findings) -> str:
         " independent" * (units == {"examples"}) + " examples",
         f" in {min(groups):,} groups" if len(groups) == 1 and units == {"groups"} else "",
         ", paired" if paired == {True} else ", unpaired" if paired == {False} else "",
-        ". Brackets hold 95% intervals.",
+        ". Less is better; brackets hold 95% intervals.",
         " The verdicts on a question hold together, over all pairs." * (len(found) > 2),
     ]
     lines = [_advice(found)] if len(found) > 1 else []
@@ -183,6 +183,8 @@ def _tail(found: Findings) -> Iterator[str]:
     )
     yield from _comparisons(found, "tail")
     yield from _doubts(found, "tail")
+    if any(x["tail"]["reason"] and not x["mean_band"]["reason"] for x in found.values()):
+        yield "A lower --s rests on more losses."
 
 
 def _example(example: dict[str, Any]) -> str:
@@ -199,7 +201,8 @@ def _carriers(found: Findings) -> Iterator[str]:
         yield f"Hardest groups, by mean loss: {', '.join(hardest)}."
         heaviest = (f"{x['id']} ({100 * x['weight']:.3g}%)" for x in worst["groups"][:_SHOWN])
         yield f"Groups with most of the bad tail's weight: {', '.join(heaviest)}."
-    yield f"Worst examples, by loss: {', '.join(map(_example, worst['examples'][:_SHOWN]))}."
+    examples = [x for x in worst["examples"][:_SHOWN] if x["loss"] > found[best]["least"]]
+    yield f"Worst examples, by loss: {', '.join(map(_example, examples)) or 'all are alike'}."
 
 
 def _settling(found: Findings) -> Iterator[str]:
@@ -215,10 +218,13 @@ def _settling(found: Findings) -> Iterator[str]:
         else:
             yield f"This sample cannot say how many examples would settle {best} against {other}."
     settled = "Its lead on average is settled. " * (bool(entry["versus"]) and not close)
-    yield (
-        f"{settled}As the best of {luck['candidates']}, its true mean loss may be up to "
-        f"{luck['gap']:.2g} higher."
-    )
+    if luck["high"] is None:
+        yield f"{settled}This sample cannot say how much of its score is luck."
+    else:
+        yield (
+            f"{settled}As the best of {luck['candidates']}, its true mean loss may be up to "
+            f"{luck['high'] - entry['mean']:.2g} higher."
+        )
 
 
 def _smoother(found: Findings, name: str, other: str) -> str:
@@ -283,8 +289,8 @@ def _theorems(found: Findings) -> Iterator[str]:
         pairs = found[name]["versus"].items()
         if others := [other for other, pair in pairs if pair["smoothness_bound"] is not None]:
             yield (
-                f"By its smoothness, the expected loss of {name} is at most "
-                f"{found[name]['train_loss']:.3g} above that of {_listed(others)}: an estimate."
+                f"By its smoothness, {name} may be better than {_listed(others)}, and is worse by "
+                f"at most {found[name]['train_loss']:.3g}: an estimate."
             )
 
 

@@ -107,7 +107,8 @@ def _samples(sheets: list[Sheet], reading: Reading, notes: list[str]) -> list[_S
         listed = [x.label for sheet in sheets for x in sheet.columns]
         raise ValueError(
             f"{sheets[0].path} holds ids, labels or text, not losses: {listed}. Save a loss for "
-            "each example, such as rj.log_loss(logits, labels), or name the losses with --arrays."
+            "each example, such as rj.log_loss(logits, labels), or name the losses with --arrays. "
+            "A table needs a row for each example: in JSON, a line or a record."
         )
     return found
 
@@ -177,7 +178,8 @@ def _source(sample: _Sample, sheets: list[Sheet], reading: Reading, held_out: bo
     assert losses is not None
     beside = {x.label: x for x in sample.sheet.columns if x.shape == losses.shape}
     mask = beside.get(reading.mask or next(filter(names.says_mask, beside), ""))
-    source, by_rows = Source(losses, reading.values, mask), reading.group == "rows"
+    meaning = "losses" if losses.converted else reading.values
+    source, by_rows = Source(losses, meaning, mask), reading.group == "rows"
     if held_out:
         each_row = by_rows or (sample.sheet.log and not reading.group)
         source = source._replace(
@@ -188,17 +190,23 @@ def _source(sample: _Sample, sheets: list[Sheet], reading: Reading, held_out: bo
             else _companion(sample, reading.id, sheets),
             independent=reading.independent or (each_row and not source.has_tokens),
         )
+        pairing.require_distinct_ids(source)
     require_clear_shape(source, bool(reading.group) or not held_out)
     return source
 
 
-def _summary(source: Source) -> Summary:
+def _summary(source: Source, notes: list[str]) -> Summary:
+    """The summary of losses, if it is clear that less is better."""
     found = summarise(source)
-    if source.meaning is None and found.least < 0 >= found.largest:
-        raise ValueError(
-            f"No value of {source.losses} is above 0, as for log-likelihoods, where more is "
-            "better. If so, pass --values log-likelihoods; if less is better, --values losses."
-        )
+    if source.meaning is None:
+        remedy = "pass --values log-likelihoods or --values scores; if less is, --values losses."
+        if found.least < 0 >= found.largest:
+            raise ValueError(f"No value of {source.losses} is above 0. If more is better, {remedy}")
+        if source.losses.name and names.says_gain(source.losses.name):
+            raise ValueError(f"{source.losses} is named as a gain. If more is better, {remedy}")
+        if found.mean < 0 or ((found.least, found.largest) == (0, 1) and found.mean > 0.5):
+            kind = "negative" if found.mean < 0 else "near 1"
+            notes.append(f"Most values of {source.losses} are {kind}. If more is better, {remedy}")
     if source.meaning == "log-likelihoods" and found.least < 0 >= found.largest:
         raise ValueError(
             f"No value of {source.losses} is below 0, as for losses, but --values says "
@@ -233,6 +241,11 @@ def read_candidates(
     sheets = _sheets(paths, reading, notes)
     named = _named(_samples(sheets, reading, notes), reading.split)
     owners = _owners(named, reading, notes)
+    splits = {names.split_of(x.parts[-1]) for x in named.values() if x.column}
+    if {"test", "validation"} <= splits:
+        notes.append(
+            "Some samples are test losses and some validation losses. Choose with --arrays."
+        )
     held_out = {name: x for name, x in named.items() if name not in owners}
     in_order, by_id = pairing.in_one_order(
         [x.sheet for x in held_out.values()], reading.id, reading.paired
@@ -251,9 +264,11 @@ def read_candidates(
         if len(own) > 1:
             raise ValueError(f"{own} all seem to be training losses of {name}. Pass only one.")
         training = (
-            _summary(_source(named[own[0]], sheets, reading, held_out=False)) if own else None
+            _summary(_source(named[own[0]], sheets, reading, held_out=False), notes)
+            if own
+            else None
         )
-        candidates[name] = Candidate(source, _summary(source), training)
+        candidates[name] = Candidate(source, _summary(source, notes), training)
     paired = [name for name, x in candidates.items() if reading.paired or (by_id and not x.errors)]
     pairing.require_alike({name: candidates[name][:2] for name in paired})
     return candidates | {name: candidates[name]._replace(examples="the same") for name in paired}

@@ -20,6 +20,7 @@ class Column(NamedTuple):
     blocks: Callable[[int], Iterator[np.ndarray]]  # of this many rows each
     ragged: bool = False
     fault: str = ""  # why its values, though meant as numbers, cannot be read as such
+    converted: bool = False  # whether it is known to hold losses, whatever the file held
 
     def __str__(self) -> str:
         return str(self.path) if self.name is None else f"{self.path}: {self.name!r}"

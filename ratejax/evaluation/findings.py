@@ -148,7 +148,12 @@ def _selection_gap(
         else min(size, model.summary.variance / variance)
     )
     gap = evidence.inverse_rate(math.log(count / delta) / n).estimate[0]
-    return {"gap": float(gap), "candidates": count, "n": float(n)}
+    # With rare losses the gap saturates, and the mean's own interval reaches further.
+    above = influence.margins(
+        evidence.upper.influence.at([_MEAN]), 1 - 2 * min(delta / count, 0.25)
+    )[0][1, 0]
+    high = None if np.isnan(above) else model.summary.mean + float(max(gap, above))
+    return {"gap": abs(float(gap)), "high": high, "candidates": count, "n": float(n)}
 
 
 def _examples_needed(mean: comparisons.Difference, size: int, delta: float) -> int | None:

@@ -54,7 +54,8 @@ def sheet(path: Path, columns: list[Column], metrics: Collection[str], notes: li
         )
     losses = []
     for name in chosen:
-        losses.append(in_memory(path, name, known[name][0]) if name in known else named[name])
+        converted = name in known and in_memory(path, name, known[name][0])._replace(converted=True)
+        losses.append(converted or named[name])
         others = ", ".join(x for x in known if x not in chosen)
         if name in known:
             notes.append(

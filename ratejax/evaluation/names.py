@@ -14,6 +14,9 @@ _PREDICTIONS = (
     r"|timestamp|latency|seconds|ms)"
 )
 _MARKS = r"labels?|targets?|correct|ids?|idx|ind(ex|ices)|masks?|lengths?|len"
+_GAINS = (
+    r"f_1|dice|m?iou|auc|bleu|rouge(_.*)?|rewards?|acc|accuracy|correct|ll|log_?(prob|lik)[a-z]*"
+)
 _COUNTERS = (
     r"y(_true|_hat)?|docs?|documents?|groups?|class(es)?|tokens?|pos(itions?)?|rows?|epochs?|steps?"
     r"|seeds?|folds?|patients?|subjects?|weights?|time|text|unnamed_\d+|index_level_\d+"
@@ -34,7 +37,7 @@ def says_loss(name: str) -> bool:
 
 def is_plain(name: str) -> bool:
     """Whether a name, such as `token_losses`, tells nothing of the model or the split."""
-    plain = {"token", "per", "example", "sample", "log", "logprob", "logprobs", "probs", "value"}
+    plain = {"token", "per", "example", "sample", "log", "logprob", "logprobs", "probs", "json"}
     return bool(re.fullmatch(r"column\d+|\d+", name)) or set(words(name)) <= _LOSS | plain
 
 
@@ -46,6 +49,12 @@ def says_other(name: str, whole: bool) -> bool:
     rest = "_".join(word for word in words(name) if word not in _SPLITS)
     marks = f"(.*_)?({_MARKS})" if whole else _MARKS
     return bool(re.fullmatch(f"{_PREDICTIONS}|{marks}|{_COUNTERS}", rest))
+
+
+def says_gain(name: str) -> bool:
+    """Whether a name calls its values scores or log-likelihoods, of which more is better."""
+    negated = says_loss(name) or {"neg", "negative"} & set(words(name))
+    return not negated and bool(re.fullmatch(f"(.*_)?({_GAINS})", "_".join(words(name))))
 
 
 def says_mask(name: str) -> bool:

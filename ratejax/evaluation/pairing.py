@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ratejax.evaluation import harness, names
-from ratejax.evaluation.columns import Column, Sheet
+from ratejax.evaluation import harness
+from ratejax.evaluation.columns import MOST_IN_MEMORY, Column, Sheet
 from ratejax.evaluation.samples import Summary
 from ratejax.evaluation.sources import Source
 
@@ -45,10 +45,14 @@ def _refuse_other_orders(sheets: list[Sheet]) -> None:
     """Tables that are said to be paired must not hold the same ids in another order."""
     first, *others = sheets
     for column in first.columns:
-        if names.words(column.label)[-1:] in (["id"], ["idx"], ["index"]) and not column.ragged:
+        if column.dtype.kind != "f":
             for other in filter(None, (_find(x, column.label) for x in others)):
                 own, theirs = _keys(column), _keys(other)
-                if len(own) == len(theirs) and np.any(own != theirs) and set(own) == set(theirs):
+                if (
+                    len(set(own)) == len(theirs)
+                    and set(own) == set(theirs)
+                    and np.any(own != theirs)
+                ):
                     raise ValueError(
                         f"{column} and {other} are in different orders. Pair the rows with --id "
                         f"{column.label}."
@@ -82,6 +86,18 @@ def in_one_order(
                     f"{sheets[0].path} and {sheet.path} hold other documents. Pass one task."
                 )
     return changed, True
+
+
+def require_distinct_ids(source: Source) -> None:
+    """Refuse an example that stands in several rows, unless they have groups."""
+    if source.ids and not source.groups and source.ids.shape[0] <= MOST_IN_MEMORY:
+        ids, counts = np.unique(source.ids.whole(), return_counts=True)
+        if counts.max() > 1:
+            raise ValueError(
+                f"{source.ids} holds {ids[counts.argmax()]} {counts.max()} times. If these rows "
+                f"repeat one example, pass --group {source.ids.label}. If they are of several "
+                "models, call the column that names those `model`."
+            )
 
 
 def require_alike(samples: dict[str, tuple[Source, Summary]]) -> None:

@@ -18,7 +18,8 @@ _JSON = "read_json($path, sample_size = -1, maximum_depth = 2, field_appearance_
 _READERS = {".parquet": "read_parquet($path)", ".pq": "read_parquet($path)"}
 _READERS |= dict.fromkeys([".csv", ".tsv", ".txt"], _CSV)
 _READERS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], _JSON)
-_PARTS = "model", "split"  # columns by which a long table falls into samples
+# The columns by which a long table falls into samples.
+_PARTS = "model", "model_name", "method", "checkpoint", "split"
 _SUMMARY = re.compile(r"(?i)\s*((grand |sub)?totals?|sum|mean|average|avg|overall)\s*:?\s*")
 
 
@@ -27,6 +28,20 @@ def _unreadable(path: Path, cause: str) -> ValueError:
         f"{path} cannot be read as a table ({cause}). Save it in UTF-8 with one kind of line end: "
         "any headings in one row, then a row for each example, and nothing else."
     )
+
+
+def _unnamed(db: duckdb.DuckDBPyConnection) -> bool:
+    """Whether DuckDB found no headings."""
+    return all(re.fullmatch(r"column\d+", x[0]) for x in db.execute("FROM t LIMIT 0").description)
+
+
+def _hints(path: Path) -> str:
+    """Among mere numbers, DuckDB splits at decimal commas and skips the headings. These help."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        line = file.readline(2**16)
+    separator = next((x for x in "\t;," if x in line), ";")
+    # pandas leaves the heading of its index empty, which looks like a missing number.
+    return f", delim = '{separator}'" + ", header = true" * line.startswith(separator)
 
 
 @contextmanager
@@ -47,12 +62,9 @@ def _loaded(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
                 sizes = "SELECT coalesce(sum(num_values), 0) FROM parquet_metadata($path)"
                 require_fit(db.execute(sizes, where).fetchall()[0][0], path)
             db.execute(f"CREATE TABLE t AS FROM {reader.format('')}", where)
-            first = db.execute("FROM t LIMIT 1").fetchall()
-            single = len(db.description) == 1
-            unnamed = all(re.fullmatch(r"column\d+", x[0]) for x in db.description)
-            if reader == _CSV and unnamed and first and first[0][0] is None:
-                # pandas leaves the index's heading empty, which DuckDB takes for a missing number.
-                db.execute(f"CREATE OR REPLACE TABLE t AS FROM {_CSV.format(', header')}", where)
+            if reader == _CSV and _unnamed(db):
+                db.execute(f"CREATE OR REPLACE TABLE t AS FROM {_CSV.format(_hints(path))}", where)
+            single = len(db.execute("FROM t LIMIT 0").description) == 1
             # In a single column, only the end has empty rows: the others are missing losses.
             last = " AND rowid > (SELECT max(rowid) FROM t WHERE COLUMNS(*) IS NOT NULL)"
             empty = "SELECT rowid FROM t WHERE COLUMNS(*) IS NULL" + last * single
@@ -121,15 +133,32 @@ def _column(db: duckdb.DuckDBPyConnection, path: Path, name: str, kind: str) -> 
 
 
 def _refuse_other_rows(columns: list[Column]) -> None:
-    """Refuse a table with a title, or with a row that sums it up."""
+    """Refuse a table with a title or a row of totals, or whose first row may be its headings."""
     first, *others = columns
     if not others and first.dtype == object and re.search("[,;\t`]", first.label):
         raise _unreadable(first.path, "its lines differ in their number of cells")
+    if not others and re.search(r"\d +-?\d", first.label):
+        raise _unreadable(first.path, "it needs commas, and headings that are not numbers")
     if first.name != "column0" and any(
         x.fault and re.fullmatch(r"column\d+", x.label) for x in others
     ):
         raise _unreadable(first.path, "a title or a second row of headings stands above the data")
+    if all(re.fullmatch(r"column\d+", x.label) for x in columns):
+        values = first.whole()
+        lone_integer = (
+            first.dtype.kind == "f" and values[0] % 1 == 0 and np.mean(values % 1 == 0) < 0.01
+        )
+        if others or lone_integer or not (first.numeric or first.fault):
+            raise _unreadable(first.path, "it needs a row of headings that are not numbers")
     for column in columns:
+        if column.dtype.kind == "f" and not column.ragged and column.shape[0] > 9:
+            values = column.whole()
+            if (
+                values[:-1].std()
+                and np.any(values % 1)
+                and np.isclose(values[:-1].sum(), values[-1], 1e-4, 0)
+            ):
+                raise ValueError(f"{column} ends in the sum of its other rows. Delete that row.")
         if column.dtype == object and not column.ragged and column.shape[0] > 2:
             *rest, last = column.whole()
             if _SUMMARY.fullmatch(last) and last not in rest and column.name != "token":
@@ -141,7 +170,8 @@ def _refuse_other_rows(columns: list[Column]) -> None:
 def _parts(path: Path, columns: list[Column]) -> list[Sheet]:
     """The table, or a sheet for each model and split that its rows name."""
     keys = [x for x in columns if str(x.name).lower() in _PARTS and not x.ragged]
-    keys = [x for x in keys if len(set(x.whole())) > 1 and (x.name != "model" or _is_key(x))]
+    # A column of losses may be called `model` too, but its values do not repeat so.
+    keys = [x for x in keys if 1 < len(set(x.whole())) <= x.shape[0] / (10 if x.numeric else 1)]
     if not keys:
         return [Sheet(path, columns, table=True)]
     parts = np.stack([x.whole().astype(str) for x in keys], axis=1)
@@ -151,11 +181,6 @@ def _parts(path: Path, columns: list[Column]) -> list[Sheet]:
         Sheet(path, [x.taken(which.ravel() == i) for x in rest], ("_".join(names[i]),), True)
         for i in np.argsort(first)
     ]
-
-
-def _is_key(column: Column) -> bool:
-    """A column of losses may be called `model`, too."""
-    return column.dtype.kind != "f"
 
 
 def read_table(path: Path, metrics: tuple[str, ...], notes: list[str]) -> list[Sheet]:
@@ -170,7 +195,11 @@ def read_table(path: Path, metrics: tuple[str, ...], notes: list[str]) -> list[S
         is_log = harness.is_log(kinds)
         wanted = [x for x in filled if not is_log or harness.is_needed(x)]
         columns = [_column(db, path, name, kinds[name]) for name in wanted]
+    if blank := [x for x in kinds if x not in filled and not re.fullmatch(r"column\d+", x)]:
+        notes.append(f"These columns of {path} are empty, and left out: {', '.join(blank)}.")
     if is_log:
         return [harness.sheet(path, columns, metrics, notes)]
+    if columns[0].shape == (1,) and any(x.ragged for x in columns):  # an object of lists
+        columns = [in_memory(path, x.name, x.whole()[0]) if x.ragged else x for x in columns]
     _refuse_other_rows(columns)
     return _parts(path, columns)

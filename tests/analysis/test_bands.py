@@ -141,6 +141,12 @@ def test_every_form_of_the_same_groups_gives_one_band():
     assert_allclose(band(rj.sketch(rows)), expected, 1e-3)
 
 
+def test_a_common_offset_takes_no_digits_from_a_difference():
+    first, second = 1e8 + np.float64([LOSSES, FRESH])
+    band = rj.bootstrap(rj.kl_dro, first, 0.0, minus=second, paired=True)
+    assert_allclose(band.estimate, np.mean(first - second), 1e-4)
+
+
 def test_many_sorted_groups_share_units_and_keep_their_variance():
     losses = np.sort(np.random.default_rng(0).random(30_000))
     found = influence.tilted(held_out(losses, np.arange(30_000)).pool(), np.zeros(1), False)

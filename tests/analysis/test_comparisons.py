@@ -84,6 +84,14 @@ def test_past_a_heavy_tail_only_the_end_toward_zero_is_given():
     assert (tail.verdict, tail.low, tail.high) == ("cannot tell", None, None)
 
 
+def test_rare_large_losses_do_not_hide_a_tenfold_difference():
+    rng = np.random.default_rng(0)
+    for _ in range(10):
+        accurate = np.logaddexp(0, 4 * rng.normal(size=N) - 8)
+        lost = 15 * accurate.std() * rng.exponential(size=N)
+        assert rj.compare(accurate, lost, paired=True, groups=ROWS).verdict == "smoother"
+
+
 def test_models_that_never_disagree_get_no_interval():
     mean, _ = differences(LOSSES > 2, LOSSES > 2, ROWS)
     assert mean[:4] == (0, None, None, "cannot tell")

@@ -99,6 +99,12 @@ def test_the_mean_and_the_bad_tail_may_choose_differently(run):
     assert re.match(r"Take risky.* If the population may shift, take safe\.", words)
 
 
+def test_luck_is_not_understated_for_rare_errors(run):
+    found = run("--independent --json --candidates 20", a=np.arange(N) % 400 == 0, b=DOC % 9 == 0)
+    assert found["a"]["selection_gap"]["high"] > stats.beta.isf(0.05 / 20, 3, N - 2)
+    assert run("--json", a=0 * HARD, b=0 * HARD + 1)["a"]["selection_gap"]["high"] is None
+
+
 def test_a_table_shares_its_level_among_its_pairs(run):
     noise = stats.norm.ppf((np.arange(N) * 101 % N + 0.5) / N)
     arrays = {"a": LOSSES[0], "b": LOSSES[0] + noise + 2.2 / N**0.5}
@@ -121,7 +127,7 @@ def test_the_talk_s_questions_come_last(run):
         "a is smoother than wide",
         "bound saturates, and only repeats the mean: a and wide",
         "the least bound is that of a.",
-        "the expected loss of a is at most",
+        "a may be better than",
     ):
         assert sentence in talk
     found = run(f"{flags} --json", **arrays)

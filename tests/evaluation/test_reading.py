@@ -221,12 +221,42 @@ def test_every_form_of_a_table_gives_the_same_losses_and_groups(form):
         (["id,a", "x,0.5", "y,1.5", "Mean,1.0"], "'Mean', which is no example"),
         (["Report,,", "id,a,b", "x,0.5,0.5", "y,0.5,0.5"], "a title or a second row"),
         (["a,b", "0.5,0.5", "  ", "0.5,0.5"], "differ in their number of cells"),
+        (["100,200", "0.5,0.5", "0.5,0.5"], "headings that are not numbers"),
+        (["0", *["0.5"] * 200], "headings that are not numbers"),
+        (["0.5 0.5", "0.5 0.25"], "headings that are not numbers"),
+        (["a", *["0.5", "0.25"] * 6, "4.5"], "the sum of its other rows"),
+        (["unet_dice", "0.5", "0.25"], "If more is better"),
         (["é,a", "é,0.5", "é,0.5"], "Save it in UTF-8"),
     ],
 )
 def test_a_bad_table_is_named_with_its_cause(lines, cause):
     with pytest.raises(ValueError, match=rf"bad\.csv.*{cause}"):
         read(write("bad.csv", lines, "latin-1"))
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("x.csv", ["a;b", *(f"{a + 0.1};{a + 0.1}".replace(".", ",") for a in A)]),
+        ("x.tsv", ["a\tb", *(f"{a + 0.1}\t{a + 0.1}".replace(".", ",") for a in A)]),
+        ("x.csv", ["loss", *(f"{a + 0.1}".replace(".", ",") for a in A)]),
+        ("x.csv", [",0", *(f"{i},{a + 0.1}" for i, a in enumerate(A))]),
+        ("x.csv", ["model,loss", *(f"{rate},{a + 0.1}" for rate in (0.1, 0.01) for a in A)]),
+        ("x.json", [{"a": list(A + 0.1), "b": list(A + 0.1), "n": 60}]),
+        ("x.json", [list(A + 0.1)]),
+    ],
+)
+def test_tables_of_mere_numbers(name, lines):
+    for model in read(write(name, lines)).values():
+        assert_array_equal(joined(model), A + 0.1)
+        assert not model.source.grouped
+
+
+def test_what_may_mislead_is_noted():
+    lines = ["a_val,b_test,failed", *(f"{int(a > 0)},{a - 1.1}," for a in A)]
+    read(write("x.csv", lines), notes=(notes := []))
+    for words in "left out: failed", "some validation", "are near 1", "are negative":
+        assert words in " ".join(notes)
 
 
 def test_input_past_the_limits_is_refused(monkeypatch):
@@ -297,6 +327,8 @@ def test_ids_pair_rows_that_are_in_another_order():
         read(first, second, paired=True)
     with pytest.raises(ValueError, match="same ids once each, such as 0059"):
         read(first, table("c.csv", B, range(59)), id="id")
+    with pytest.raises(ValueError, match=r"holds d0 6 times.*--group doc"):
+        read(first, id="doc")
     with pytest.raises(ValueError, match="cannot pair"):
         read(first, second, id="doc")
 
@@ -318,7 +350,7 @@ def test_the_logs_of_the_evaluation_harness(tmp_path):
 
     paths = log("small", range(60)), log("large", range(59, -1, -1))
     for metric, losses in ((), A <= 1), (("perplexity",), A), (("bits_per_byte",), B):
-        models = read(*paths, arrays=metric)
+        models = read(*paths, arrays=metric, values="scores")
         assert list(models) == ["small", "large"]
         assert_array_equal(joined(models["large"]), losses)
         assert models["large"].examples
