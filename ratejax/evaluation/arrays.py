@@ -69,7 +69,7 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _numpy_column(path: Path, name: str | None) -> Column:
     with _opened(path, name) as (_, (stored, by_column, dtype)):
-        shape = _squeezed(stored)
+        shape: Any = _squeezed(stored)
 
     def read(file: IO[bytes], count: int) -> np.ndarray:
         if len(content := file.read(count * dtype.itemsize)) < count * dtype.itemsize:

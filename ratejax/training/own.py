@@ -20,7 +20,7 @@ from ratejax.training.objectives import SETTINGS
 
 def _fingerprint(function: Callable[..., Any], *arguments: Any, salt: bytes = b"") -> str:
     """A hash of what a function computes, with its constants."""
-    text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cpu",)).as_text()
+    text = jax.jit(function).trace(*arguments).lower().as_text()
     return OWN + hashlib.sha256(text.encode() + salt).hexdigest()[:8]
 
 
