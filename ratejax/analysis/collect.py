@@ -11,6 +11,7 @@ from ratejax.core.inputs import as_array, as_floats, both, checked_mask, unmaske
 from ratejax.core.narrowing import will_be_narrowed
 from ratejax.core.sketches import Sketch, merge, sketch
 from ratejax.objectives.cross_entropy import log_loss
+from ratejax.objectives.predictions import CONVINCING, checked_predictions
 
 Apply = Callable[[Any], Any]
 Loss = Callable[[Any, Any], Any]
@@ -43,8 +44,22 @@ def _scored(apply: Apply, loss: Loss, inputs: Any, targets: Any, mask: Any = Non
     return losses if valid is None else np.ma.array(losses, mask=~valid.reshape(shape))
 
 
+def _watched(apply: Apply) -> Apply:
+    """Check the first binary logits together: a small batch may hide a sigmoid."""
+    first: list[np.ndarray] = []
+
+    def watched(inputs: Any) -> Any:
+        outputs = apply(inputs)
+        if len(first) < CONVINCING and np.shape(outputs)[1:] == (1,):
+            first.extend(np.asarray(unmasked(outputs)[0])[:CONVINCING])
+            checked_predictions(np.reshape(first, (-1, 1)), 0)
+        return outputs
+
+    return watched
+
+
 def _batch_losses(apply: Apply, batches: Iterable[Any], loss: Loss) -> Iterator[np.ndarray]:
-    form, seen = None, False
+    form, seen, apply = None, False, _watched(apply) if loss is log_loss else apply
     for batch in batches:
         if not isinstance(batch, (tuple, list)) or len(batch) not in ((form,) if form else (2, 3)):
             raise TypeError(

@@ -122,15 +122,17 @@ def table(found: Findings, perplexity: bool) -> tuple[list[str], list[list[str]]
         )
         row["train loss"] = "" if entry["train_loss"] is None else f"{entry['train_loss']:.4g}"
         errors, certified = entry["error_rate"], entry.get("certificate")
-        row["error rate"] = f"{errors['estimate']:.4g}" if errors else ""
-        row["certified"] = f"≤ {rounded_up(errors['mean']):g}" if errors else ""
+        of_groups = " of groups" * (entry["units"] == "groups")
+        row[f"error rate{of_groups}"] = f"{errors['estimate']:.4g}" if errors else ""
+        row[f"certified rate{of_groups}"] = f"≤ {rounded_up(errors['mean']):g}" if errors else ""
         for head, key in ("certified mean", "mean"), ("certified tail", "kl_dro"):
             bound = certified and certified[key]
-            row[head] = "" if bound is None else f"≤ {rounded_up(bound):g}"
+            row[head + of_groups] = "" if bound is None else f"≤ {rounded_up(bound):g}"
         row["clipped"] = f"{100 * certified['clipped']:.3g}%" if certified else ""
         rows.append(row)
-    heads = [head for head in rows[0] if any(row[head] for row in rows)]
-    return heads, [[row[head] for head in heads] for row in rows]
+    heads = list(dict.fromkeys(head for row in rows for head in row))
+    heads = [head for head in heads if any(row.get(head) for row in rows)]
+    return heads, [[row.get(head, "") for head in heads] for row in rows]
 
 
 def _doubts(found: Findings, band: str) -> Iterator[str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ratejax.data.dataset import Dataset, Split
 
-_SCALE_GAP = 10  # splits this far apart were scaled differently, as by a forgotten 1/255
+SCALE_GAP = 10  # splits this far apart were scaled differently, as by a forgotten 1/255
 _MOST_CHANNELS = 4  # of an ordinary image
 _LEAST_SIDE = 4  # of a picture
 _MANY_CLASSES = 20
@@ -28,6 +28,17 @@ def _channels_last(images: np.ndarray, channel_axis: int | None, what: str) -> n
     return images.transpose(0, 2, 3, 1) if channel_axis == 1 else images
 
 
+def _require_digits(wide: np.ndarray, narrow: np.ndarray, what: str) -> None:
+    """Refuse a column, such as one of timestamps, whose differences float32 has lost."""
+    spread = wide.std(0)
+    varies = spread > 1e-12 * np.abs(narrow).max(0)
+    if (lost := varies & (np.abs(wide - narrow).max(0) > 0.1 * spread)).any():
+        raise ValueError(
+            f"{what} examples vary too little in column {lost.argmax()} for float32. Subtract a "
+            "constant from it, the same in every split."
+        )
+
+
 def _checked_examples(examples: np.ndarray, channel_axis: int | None, what: str) -> np.ndarray:
     if examples.ndim not in (2, 3, 4) or examples.dtype.kind not in "buif" or not examples.size:
         raise ValueError(
@@ -37,10 +48,13 @@ def _checked_examples(examples: np.ndarray, channel_axis: int | None, what: str)
         )
     examples = _channels_last(examples, channel_axis, what)
     if examples.dtype != np.uint8:
+        wide = examples
         with np.errstate(over="ignore"):
             examples = examples.astype(np.float32, copy=False)
         if not np.isfinite(examples).all():
             raise ValueError(f"{what} examples hold NaN or infinite values. Fill or remove them.")
+        if examples.ndim == 2 and wide.itemsize > 4:
+            _require_digits(wide, examples, what)
     return np.ascontiguousarray(examples)
 
 
@@ -118,7 +132,7 @@ def _require_alike(held_out: np.ndarray, train: np.ndarray, what: str) -> None:
             f"{train.shape[1:]}. Save them alike."
         )
     low, high = sorted(sizes := (_magnitude(held_out), _magnitude(train)))
-    if _SCALE_GAP * low < high:
+    if SCALE_GAP * low < high:
         raise ValueError(
             f"{what} values reach {sizes[0]:.3g}, the train values {sizes[1]:.3g}. "
             "Scale them alike."
@@ -162,6 +176,11 @@ def checked_dataset(
                 f"{source}: the {name} label {labels.max()}, of example {labels.argmax()}, is out "
                 f"of range for {num_classes} classes. Correct it, or remove the example."
             )
+    if splits["train"].images.min() == splits["train"].images.max():
+        raise ValueError(
+            f"{source}: every value of the train examples is {splits['train'].images.flat[0]}. If "
+            "images differ only in transparency or in their low 8 bits, convert them first."
+        )
     # Rows and signals are often saved as images a pixel or a few high. A mirror would ruin them.
     shape = splits["train"].images.shape
     pictures = len(shape) == 4 and min(shape[1:3]) >= _LEAST_SIDE

@@ -72,6 +72,19 @@ def files_in(folder: Path) -> Files:
     }
     if bare := [str(root) for split, root in splits.items() if not files[split]]:
         raise ValueError(f"{bare[0]} has no subfolders of images. Sort them by class, or move it.")
+    # A split under another name would be taken for a class, or be replaced by a share of train.
+    below = {x: {y.name for y in _subfolders(x)} for x in _subfolders(folder)}
+    classes = below.get(splits.get("train"), next(iter(below.values()), set()))  # pyright: ignore
+    alike = [
+        x.name
+        for x, names in below.items()
+        if len(names) > 1 and names == classes and x not in named
+    ]
+    if alike and ("test" not in splits if splits else len(alike) == len(below) < 4):
+        raise ValueError(
+            f"In {folder}, {alike} seem to be splits, as they hold the classes' folders. Call the "
+            "splits train, test and validation; or, if these are classes, put them in a train."
+        )
     return files if files["train"] else {}
 
 
@@ -116,6 +129,6 @@ def read(files: Files, image_size: int | None, source: Path) -> Dataset:
             splits[split] = pixels, np.array([label for _, label in listed])
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(
-            f"Cannot read the image {path} ({error}). Replace or remove it."
+            f"Cannot read the image {path} ({error}). Replace or remove it, or pass arrays."
         ) from error
     return checked_dataset(splits, len(classes), source, channel_axis=-1)

@@ -40,7 +40,8 @@ def read(path: Path) -> Dataset:
             groups = [arrays[x.format(key)] for x in _GROUPS if x.format(key) in arrays]
             splits[split] = (*found, *groups)
     # A test set under other names must not be replaced, in silence, by a share of the training set.
-    if "train" not in splits or ("test" not in splits and any("test" in x for x in arrays)):
+    held_out = any(word in name for name in arrays for word in ("test", "eval", "dev", "holdout"))
+    if "train" not in splits or ("test" not in splits and held_out):
         raise ValueError(
             f"{path} holds the arrays {list(arrays)}. Save it with "
             "np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."

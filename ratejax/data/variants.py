@@ -35,7 +35,8 @@ def _held_out(
     labels = dataset.splits["train"].labels
     count = round(size if size >= 1 else size * len(labels))
     if split in dataset.splits:
-        raise SettingError(f"The data has its own {split} split; leave `{setting}` out.", setting)
+        remedy = f"leave `{setting}` out" + ", or give it to from_arrays" * (split == "test")
+        raise SettingError(f"The data has its own {split} split; {remedy}.", setting)
     if not 0 < count < len(labels) or size == 1 or (size > 1 and size != count):
         raise SettingError(
             f"`{setting}` is {size:g}, of {len(labels)} training examples. "

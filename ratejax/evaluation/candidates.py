@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ratejax import runs
-from ratejax.analysis.intervals import LEAST_GROUPS
+from ratejax.analysis.intervals import doubt_of_units
 from ratejax.evaluation import arrays, names, pairing, roles
 from ratejax.evaluation.columns import Column, Sheet, in_memory
 from ratejax.evaluation.samples import Summary, summarise
@@ -220,8 +220,9 @@ def _from_run(folder: Path, reading: Reading) -> Candidate:
     if split not in run.losses:
         raise ValueError(f"The run in {folder} has no {split} set. Train it with `validation`.")
     labels, ids = run.labels[split], run.groups.get(split)
-    # A few groups are kinds of example, such as a class on a background, and not draws.
-    independent = reading.independent or ids is None or len(np.unique(ids)) < LEAST_GROUPS
+    # Few or very unequal groups are kinds of example, such as a class on a background, not draws.
+    kinds = ids is None or doubt_of_units(np.unique(ids, return_counts=True)[1])
+    independent = reading.independent or bool(kinds)
     groups = None if ids is None else in_memory(folder, "groups", ids)
     source = Source(
         in_memory(folder, split, run.losses[split]), "losses", None, groups, None, independent

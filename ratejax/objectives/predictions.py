@@ -18,7 +18,7 @@ from ratejax.core.inputs import (
 from ratejax.core.narrowing import will_be_narrowed
 
 SUM_TOLERANCE = 0.02  # probabilities in bfloat16, or rounded to two places, sum to 1 this nearly
-_CONVINCING = 32  # examples: fewer may look like hard or binary probabilities by chance
+CONVINCING = 32  # examples: fewer may look like hard or binary probabilities by chance
 _SMALL = 2**16  # logits: more are not copied from a device unless their first row is suspect
 
 
@@ -142,13 +142,13 @@ def _check_logits(logits: Any, where: Any) -> None:
     if not rows.size or not 0 <= rows.min() < rows.max() <= 1:
         return
     if rows.shape[1] == 1:
-        if len(rows) >= _CONVINCING and rows.max() - rows.min() > 0.5:
+        if len(rows) >= CONVINCING and rows.max() - rows.min() > 0.5:
             raise ValueError(
                 "`logits` all lie between 0 and 1, as a sigmoid's probabilities do. Pass logits, "
                 "or np.log(p / (1 - p)). If they are logits z, pass the two logits (0, z)."
             )
-    elif np.abs(rows.sum(1) - 1).max() <= SUM_TOLERANCE / 2 and (
-        len(rows) >= _CONVINCING or (rows % 1).any()
+    elif np.abs(rows.sum(1) - 1).max() <= SUM_TOLERANCE and (
+        len(rows) >= CONVINCING or (rows % 1).any()
     ):
         raise ValueError(
             "`logits` are probabilities: each row is non-negative and sums to 1. Pass logits, or "

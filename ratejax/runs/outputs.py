@@ -52,8 +52,8 @@ class Outputs:
         if theirs := [name for name in there if not self._is_ours(name, hashes)]:
             raise FileExistsError(
                 f"This would replace {', '.join(theirs)} in {self.folder}, which ratejax has no "
-                "record of writing, or which changed since. Move or delete what is in the way, or "
-                "choose another `out`."
+                "record of writing, or which changed since; releases up to 0.2.0 kept no record. "
+                "Move or delete what is in the way, or choose another `out`."
             )
 
     def write(self, files: Mapping[str, bytes], *, prune: bool = False) -> None:

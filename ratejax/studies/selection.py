@@ -142,13 +142,13 @@ def _require_comparable(runs: list[Outcome]) -> None:
             description = read_description(run.folder)
             content[description["data"]["sha256"], description["architecture"]] = run
     copies = grouped(runs, lambda x: (setting_name(x.config), x.config.seed))
-    clashes = [("are the same run", x) for x in copies.values()]
+    clashes = [("are the same run by their settings", x) for x in copies.values()]
     clashes += [("have other data or models under one name", list(content.values()))]
     for what, clash in clashes:
         if len(clash) > 1:
             raise ValueError(
                 f"{clash[0].folder} and {clash[1].folder} {what}. Report on a folder that holds "
-                "only one of them."
+                "only one of them; or give models of your own other class names, or other seeds."
             )
 
 

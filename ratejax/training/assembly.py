@@ -1,5 +1,6 @@
 """From settings, once, to a model, data, an optimizer and an objective; and `train`."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from jax.tree_util import Partial
 
 from ratejax import data as datasets
 from ratejax import runs
+from ratejax.data.checks import SCALE_GAP
 from ratejax.models.precision import in_precision
 from ratejax.models.variables import architecture, count_parameters
 from ratejax.objectives.regularizer import split
@@ -23,7 +25,7 @@ from ratejax.runs.folder import RunFolder
 from ratejax.runs.formats import described
 from ratejax.training import classifier, own
 from ratejax.training.config import RunConfig
-from ratejax.training.devices import DeviceData, end_on_sigterm, on_first_host
+from ratejax.training.devices import DeviceData, end_on_sigterm, on_first_host, replicate
 from ratejax.training.loop import train_together
 from ratejax.training.objectives import Objective
 from ratejax.training.optimizers import OPTIMIZERS, Cosine
@@ -79,6 +81,31 @@ def first_network(config: RunConfig, data: DeviceData, model: Any = None) -> Any
     return model
 
 
+def _in_first_units(
+    data: DeviceData, config: RunConfig, model: Any, folder: RunFolder | None
+) -> DeviceData:
+    """The data, normalised as a trained model expects it, and not by its own statistics."""
+    if config.init_from:
+        known = runs.read_description(local_path(config.init_from))["data"]
+    elif isinstance(model, classifier.Classifier):
+        known = {"mean": list(model.mean), "deviation": list(model.deviation)}
+    else:
+        return data
+    begun = on_first_host(lambda: folder and folder.description())
+    units = {name: (begun["data"] if begun else known)[name] for name in ("mean", "deviation")}
+    sizes = [np.linalg.norm([x[name] for name in units]) for x in (data.description, units)]
+    if max(sizes) > SCALE_GAP * min(sizes):
+        raise ValueError(
+            f"The data's values are {sizes[0] / sizes[1]:.3g} times those that the model was "
+            "trained on. Scale them alike."
+        )
+    data = copy.copy(data)
+    data.description = data.description | units
+    statistics = {name: np.float32(x) for name, x in units.items()}
+    data.examples = data.examples._replace(**replicate(data.mesh, statistics))
+    return data
+
+
 def assemble(
     config: RunConfig,
     data: DeviceData,
@@ -89,6 +116,7 @@ def assemble(
 ) -> Trainer:
     """The trainer of a run, at its folder's last checkpoint. Close it to give the folder up."""
     network = first_network(config, data, model)
+    data = _in_first_units(data, config, model, folder)
     changes = own.settings(config, optimizer, objective, network, data)
     name = config.model if model is None else type(network).__name__
     said = dataclasses.replace(config, **changes, model=name)

@@ -112,6 +112,14 @@ def test_collecting_from_numpy_batches_of_any_size():
         rj.collect_losses(np.tanh, [])
 
 
+def test_probabilities_are_refused_in_small_batches_and_when_rounded():
+    sigmoids = np.linspace(0, 1, 48).reshape(6, 8, 1)
+    with pytest.raises(ValueError, match="sigmoid"):
+        rj.collect_losses(np.asarray, [(x, np.zeros(8, int)) for x in sigmoids])
+    with pytest.raises(ValueError, match="are probabilities"):
+        rj.log_loss(np.array([[0.33, 0.33, 0.33], [0.67, 0.17, 0.17]]), np.zeros(2, int))
+
+
 def test_averaging_views_divides_the_noise():
     def view(key):
         return jax.random.normal(key, (20_000,))

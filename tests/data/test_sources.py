@@ -142,6 +142,9 @@ def test_npz_without_a_channel_axis(tmp_path):
         ({"y_test": np.eye(10)[:4]}, "one-hot"),
         ({"y_test": np.array([{}] * 4)}, "pickled"),
         ({"y_test": None, "x_test": None, "test_data": IMAGES}, "y_test="),
+        ({"y_test": None, "x_test": None, "x_eval": IMAGES}, "y_test="),
+        ({"x_train": 0 * IMAGES[:20], "x_test": 0 * IMAGES[20:]}, "every value"),
+        ({"x_train": 1.7e9 + np.arange(20.0)[:, None]}, "too little in column 0"),
         ({"x_valid": IMAGES}, "one validation pair"),
         ({"x_train": IMAGES[:20] / 255, "x_test": IMAGES[20:] * 1.0}, "Scale them alike"),
         ({"y_test": ["cat"] * 4}, "Number the classes"),
@@ -251,6 +254,14 @@ def test_a_folder_with_a_subfolder_for_each_class(tmp_path):
         data.load(tmp_path, image_size=8)
     odd.parent.rename(tmp_path / "Test/cats")
     with pytest.raises(ValueError, match="class cats has no training images"):
+        data.load(tmp_path)
+
+
+@pytest.mark.parametrize("names", [("seg_train", "seg_test"), ("train", "eval")])
+def test_splits_under_other_names_are_neither_classes_nor_ignored(tmp_path, names):
+    for name in names:
+        write_images(tmp_path / name, range(20))
+    with pytest.raises(ValueError, match=f"{names[1]}.*seem to be splits"):
         data.load(tmp_path)
 
 

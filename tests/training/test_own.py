@@ -135,6 +135,17 @@ def test_a_run_starts_from_a_finished_one(finished, tmp_path):
         quiet(RunConfig(init_from=tmp_path / "next"), model=Tiny(), data=DATA)
 
 
+def test_a_trained_model_keeps_its_normalisation_on_other_data(finished):
+    config, trained = replace(CONFIG, epochs=0), load_model(finished[0], Tiny())
+    shifted = rj.data.from_arrays((X[:36] + 2, Y[:36]), (X[36:], Y[36:]))
+    for start, model in (finished[0], Tiny()), (None, trained):
+        further, run = quiet(replace(config, init_from=start), model=model, data=shifted)
+        assert_allclose(run.logits["test"], finished[1].logits["test"], atol=1e-6)
+        assert further.mean == trained.mean
+    with pytest.raises(ValueError, match="Scale them alike"):
+        quiet(config, model=trained, data=rj.data.from_arrays((255 * X, Y)))
+
+
 def two_layers():
     rngs = nnx.Rngs(0)
     hidden = (
