@@ -90,7 +90,8 @@ def _on_host(function: Callable[..., Any], shapes: Any, *arguments: Any) -> Any:
         return jax.tree.map(lambda x, like: x.astype(like.dtype), results, shapes)
 
     if not _traced(arguments):
-        return typed(*arguments)
+        with jax.ensure_compile_time_eval():  # constants of a jitted function stay concrete
+            return typed(*arguments)
     return jax.pure_callback(typed, shapes, *lax.stop_gradient(arguments), vmap_method="sequential")
 
 

@@ -126,6 +126,13 @@ def test_jit_and_vmap_give_the_eager_band(curve):
     assert [bool(x) for x in both.reason] == [False, True]
 
 
+def test_losses_may_be_constants_of_a_jitted_function():
+    def band(key):
+        return rj.bootstrap(rj.inverse_rate, LOSSES, 0.3, key=key, groups=DOCUMENTS)
+
+    assert_allclose(jax.jit(band)(jax.random.key(0)), band(None), 1e-5)
+
+
 def test_every_form_of_the_same_groups_gives_one_band():
     def band(losses, **options):
         return np.array(rj.bootstrap(rj.inverse_rate, losses, 0.3, **options))
