@@ -1,7 +1,7 @@
 """Convolutions in the forms that XLA runs fastest on a CPU. Accelerators use the stock one.
 
-XLA's CPU kernel is fast for dense convolutions and their input gradients. It is several times
-slower for the kernel's gradient and for depthwise convolutions, and a hundred times slower where
+XLA's CPU kernel is fast for dense convolutions of many channels. It is several times slower for few
+channels, for the kernel's gradient and for depthwise convolutions, and a hundred times slower where
 the image is smaller than the kernel.
 """
 
@@ -11,6 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ratejax.models.winograd import saves_time, winograd
+
+_LAYOUT = "NHWC", "HWIO", "NHWC"
 _PIXELS_AT_A_TIME = 8192  # their patches stay in the cache
 
 
@@ -21,7 +24,7 @@ def stock(x: Array, kernel: Array, stride: int, padding: int) -> Array:
         kernel,
         (stride, stride),
         [(padding, padding)] * 2,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        dimension_numbers=_LAYOUT,
         feature_group_count=x.shape[-1] // kernel.shape[2],
     )
 
@@ -32,7 +35,12 @@ def convolve(x: Array, kernel: Array, stride: int, padding: int) -> Array:
         return stock(x, kernel, stride, padding)
     if kernel.shape[2] != x.shape[-1]:
         return _depthwise(x, kernel, stride, padding)
-    return _dense(x, kernel, stride, padding)
+    # Fused into a convolution's copies, the layers around it would be computed several times over,
+    # and out of order.
+    x = lax.optimization_barrier(x)
+    if (len(kernel), stride, padding) == (3, 1, 1) and saves_time(x.shape, kernel.shape[-1]):
+        return lax.optimization_barrier(winograd(x, kernel))
+    return lax.optimization_barrier(_dense(x, kernel, stride, padding))
 
 
 def _shifts(x: Array, size: int, stride: int, padding: int, axis: int) -> list[Array]:
@@ -55,8 +63,26 @@ def _depthwise(x: Array, kernel: Array, stride: int, padding: int) -> Array:
     )
 
 
+def _side_by_side(x: Array, kernel: Array, padding: int, pixels: int) -> Array:
+    """A convolution at stride 1 that gives some neighbouring pixels as the channels of one."""
+    places = ([(0, 0), (i, pixels - 1 - i), (0, 0), (0, 0)] for i in range(pixels))
+    wide = jnp.concatenate([jnp.pad(kernel, place) for place in places], axis=-1)
+    y = lax.conv_general_dilated(
+        x, wide, (1, pixels), [(padding, padding)] * 2, dimension_numbers=_LAYOUT
+    )
+    return y.reshape(*y.shape[:2], pixels * y.shape[2], kernel.shape[-1])
+
+
 def _forward(x: Array, kernel: Array, stride: int, padding: int) -> Array:
-    if len(kernel) > 1 and min(x.shape[1:3]) >= len(kernel):
+    size, _, inputs, outputs = kernel.shape
+    if size > 1 and min(x.shape[1:3]) >= size:
+        pixels, width = (
+            4 if inputs <= 4 and outputs == 16 else 2,
+            x.shape[2] + 2 * padding - size + 1,
+        )
+        narrow = outputs <= (32 if inputs <= 4 else 16) and inputs <= 16
+        if narrow and stride == 1 and width % pixels == 0 and x.shape[2] >= size + pixels:
+            return _side_by_side(x, kernel, padding, pixels)
         return stock(x, kernel, stride, padding)
     patches = jnp.concatenate(_taps(x, len(kernel), stride, padding), axis=-1)
     return patches @ kernel.reshape(-1, kernel.shape[-1])
@@ -92,8 +118,11 @@ _dense = jax.custom_vjp(_forward, nondiff_argnums=(2, 3))
 
 def _dense_backward(stride: int, padding: int, saved: tuple, g: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    forward = partial(_forward, kernel=kernel, stride=stride, padding=padding)
-    (x_gradient,) = jax.linear_transpose(forward, x)(g)
+    if stride == 1 and len(kernel) == 2 * padding + 1:
+        x_gradient = _forward(g, kernel[::-1, ::-1].mT, stride, padding)
+    else:
+        forward = partial(_forward, kernel=kernel, stride=stride, padding=padding)
+        (x_gradient,) = jax.linear_transpose(forward, x)(g)
     return x_gradient, _kernel_gradient(x, g, len(kernel), stride, padding)
 
 

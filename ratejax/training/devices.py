@@ -16,6 +16,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ratejax.data import Dataset
 from ratejax.training.step import Examples, predict, train_steps
 
+_CPU_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    # Under JAX 0.10 this pass drops the convolutions' barriers before the fusion they are against.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
+
 
 def replicate(mesh: Mesh, tree: Any) -> Any:
     """NumPy arrays that every host has, as arrays on every device."""
@@ -71,10 +77,11 @@ class DeviceData:
     def __init__(self, dataset: Dataset, devices: Sequence[Any] | None = None) -> None:
         self.mesh = Mesh(np.array(devices or jax.devices()), ("batch",))
         whole = NamedSharding(self.mesh, PartitionSpec())
-        jit = partial(jax.jit, in_shardings=whole, out_shardings=whole)
+        self.platform: str = self.mesh.devices[0].platform
+        options = _CPU_OPTIONS if self.platform == "cpu" else None
+        jit = partial(jax.jit, in_shardings=whole, out_shardings=whole, compiler_options=options)
         self.train_steps = jit(train_steps, donate_argnums=2)
         self.predict = jit(predict, static_argnums=0)
-        self.platform: str = self.mesh.devices[0].platform
         self.image_shape, self.num_classes = dataset.image_shape, dataset.num_classes
         self.augmentation, self.groups = dataset.augmentation, dict(dataset.groups)
         self.description = dataset.description()

@@ -1,10 +1,11 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 from numpy.testing import assert_allclose
 
-from ratejax.models import cpu_convolution, layers
+from ratejax.models import cpu_convolution, layers, winograd
 
 RNG = np.random.default_rng(0)
 
@@ -22,6 +23,10 @@ RNG = np.random.default_rng(0)
         ((2, 5, 4, 3), (3, 3, 1, 3), 2, 1),
         ((10, 32, 32, 2), (3, 3, 2, 2), 1, 1),
         ((11, 32, 32, 2), (3, 3, 2, 2), 1, 1),
+        ((2, 5, 8, 3), (3, 3, 3, 16), 1, 1),
+        ((2, 9, 10, 6), (5, 5, 6, 16), 1, 0),
+        ((32, 7, 8, 40), (3, 3, 40, 56), 1, 1),
+        ((24, 4, 11, 64), (3, 3, 64, 48), 1, 1),
     ],
 )
 def test_values_and_gradients_match_the_stock_convolution(images, kernel, stride, padding):
@@ -30,6 +35,7 @@ def test_values_and_gradients_match_the_stock_convolution(images, kernel, stride
         return y, *pull_back(np.float32(np.random.default_rng(1).normal(size=y.shape)))
 
     x, w = (np.float32(RNG.normal(size=shape)) for shape in (images, kernel))
+    assert winograd.saves_time(images, kernel[-1]) == (kernel[-1] > 16)
     ours, stock = (
         jax.jit(results, static_argnums=0)(f, x, w)
         for f in (cpu_convolution.convolve, cpu_convolution.stock)
@@ -38,13 +44,32 @@ def test_values_and_gradients_match_the_stock_convolution(images, kernel, stride
         assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max())
 
 
-def test_gradient_of_a_gradient_penalty_matches():
+@pytest.mark.parametrize("tiled", [False, True])
+def test_gradient_of_a_gradient_penalty_matches(tiled, monkeypatch):
     def penalty(w, convolve):
-        return (jax.grad(lambda x: jax.numpy.sin(convolve(x, w, 1, 1)).sum())(x) ** 2).sum()
+        return (jax.grad(lambda x: jnp.sin(convolve(x, w, 1, 1)).sum())(x) ** 2).sum()
 
-    x, w = np.float32(RNG.normal(size=(2, 4, 4, 2))), np.float32(RNG.normal(size=(3, 3, 2, 2)))
+    monkeypatch.setattr(cpu_convolution, "saves_time", lambda *_: tiled)
+    x, w = np.float32(RNG.normal(size=(2, 4, 6, 2))), np.float32(RNG.normal(size=(3, 3, 2, 2)))
     gradient = jax.jit(jax.grad(penalty), static_argnums=1)
     assert_allclose(gradient(w, cpu_convolution.convolve), gradient(w, cpu_convolution.stock), 1e-3)
+
+
+def test_winograd_rounds_bfloat16_once_and_maps_over_kernels():
+    x, w = (jnp.bfloat16(RNG.normal(1, size=s)) for s in ((2, 5, 6, 8), (2, 3, 3, 8, 4)))
+    got = jax.jit(jax.vmap(winograd.winograd, (None, 0)))(x, w)
+    exact = cpu_convolution.stock(np.float32(x), np.float32(w)[1], 1, 1)
+    assert got.dtype == jnp.bfloat16
+    assert_allclose(np.float32(got)[1], exact, rtol=2**-8)
+
+
+def test_a_batch_may_be_empty_or_of_unknown_size():
+    def convolve(x):
+        return cpu_convolution.convolve(x, np.ones((3, 3, 16, 16), np.float32), 1, 1)
+
+    for n in 0, *jax.export.symbolic_shape("n"):
+        x = jax.ShapeDtypeStruct((n, 8, 8, 16), np.float32)
+        assert jax.eval_shape(convolve, x).shape == x.shape
 
 
 def test_pools_match_flax():
