@@ -96,13 +96,22 @@ class Conv(Affine):
 
 
 class Norm(nnx.BatchNorm):
-    """Batch norm."""
+    """Batch norm. In training it is one multiply-add, so its gradient keeps no centred copy."""
 
     def __init__(self, channels: int, rngs: nnx.Rngs) -> None:
         super().__init__(channels, momentum=0.9, rngs=rngs)
 
     def __call__(self, x: Array, *args: Any, **kwargs: Any) -> Array:
-        return super().__call__(x, *args, **kwargs).astype(x.dtype)
+        if self.use_running_average or args or kwargs or self.scale is None or self.bias is None:
+            return super().__call__(x, *args, **kwargs).astype(x.dtype)
+        wide, axes = x.astype(jnp.promote_types(x.dtype, jnp.float32)), tuple(range(x.ndim - 1))
+        mean = wide.mean(axes)
+        variance = jnp.maximum(0, jnp.square(wide).mean(axes) - jnp.square(mean))
+        for running, new in (self.mean, mean), (self.var, variance):
+            new = jax.lax.stop_gradient(new)
+            running[...] = self.momentum * running[...] + (1 - self.momentum) * new
+        factor = self.scale[...] * jax.lax.rsqrt(variance + self.epsilon)
+        return (wide * factor + (self.bias[...] - mean * factor)).astype(x.dtype)
 
 
 class ConvNorm(nnx.Module):

@@ -72,6 +72,24 @@ def test_a_batch_may_be_empty_or_of_unknown_size():
         assert jax.eval_shape(convolve, x).shape == x.shape
 
 
+def test_batch_norm_matches_flax():
+    @jax.jit
+    def results(graph, params, rest):
+        def loss(params, x):
+            norm = nnx.merge(graph, params, rest, copy=True)
+            y = norm(x)
+            return jnp.sin(y).sum(), (y, norm.mean[...], norm.var[...])
+
+        params = jax.tree.map(lambda p: p + np.float32([0.5, -2, 0.1]), params)
+        return jax.tree.leaves(jax.grad(loss, (0, 1), has_aux=True)(params, x))
+
+    x, rngs = np.float32(RNG.exponential([1, 30, 0.1], size=(4, 5, 6, 3))), nnx.Rngs(0)
+    norms = layers.Norm(3, rngs), nnx.BatchNorm(3, momentum=0.9, rngs=rngs)
+    ours, stock = (results(*nnx.split(norm, nnx.Param, ...)) for norm in norms)
+    for got, expected in zip(ours, stock, strict=True):
+        assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max())
+
+
 def test_pools_match_flax():
     x = np.float32(RNG.normal(size=(2, 5, 4, 3)))
     assert_allclose(layers.max_pool(x), nnx.max_pool(x, (2, 2), (2, 2)))
