@@ -1,6 +1,6 @@
 """What happens to a batch on the device: random crops and flips, and normalisation."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -28,9 +28,10 @@ def augment(key: Array, images: Array, kind: Augmentation) -> Array:
     if kind == "crop-flip":
         columns = jnp.where(jax.random.bernoulli(flip_key, shape=(n, 1)), columns[:, ::-1], columns)
 
+    # Whole rows, then whole columns: a TPU pays for each slice that it gathers, however small.
     def read(image: Array, rows: Array, columns: Array) -> Array:
-        pixels = image.at[rows[:, None], columns[None]]
-        return pixels.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        outside: Any = {"mode": "fill", "fill_value": 0, "wrap_negative_indices": False}
+        return image.at[rows].get(**outside).at[:, columns].get(**outside)
 
     return jax.vmap(read)(images, rows, columns)
 
