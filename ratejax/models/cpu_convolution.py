@@ -107,7 +107,8 @@ def _kernel_gradient(x: Array, g: Array, size: int, stride: int, padding: int) -
         return _outer_sum(across, down).reshape(size, x.shape[-1], size, -1).transpose(2, 0, 1, 3)
 
     most = max(2, _PIXELS_AT_A_TIME // (g.shape[1] * g.shape[2]))
-    if size == 1 or len(x) <= most:
+    # Over several devices the loop would hold collectives, which deadlock with those outside.
+    if size == 1 or len(x) <= most or jax.device_count() > 1:
         return of_images((x, g))
     chunk = max(k for k in range(1, most + 1) if len(x) % k == 0)
     return lax.map(of_images, tuple(a.reshape(-1, chunk, *a.shape[1:]) for a in (x, g))).sum(0)

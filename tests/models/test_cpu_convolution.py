@@ -29,12 +29,15 @@ RNG = np.random.default_rng(0)
         ((24, 4, 11, 64), (3, 3, 64, 48), 1, 1),
     ],
 )
-def test_values_and_gradients_match_the_stock_convolution(images, kernel, stride, padding):
+def test_values_and_gradients_match_the_stock_convolution(
+    images, kernel, stride, padding, monkeypatch
+):
     def results(convolve, x, w):
         y, pull_back = jax.vjp(lambda x, w: convolve(x, w, stride, padding), x, w)
         return y, *pull_back(np.float32(np.random.default_rng(1).normal(size=y.shape)))
 
     x, w = (np.float32(RNG.normal(size=shape)) for shape in (images, kernel))
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
     assert winograd.saves_time(images, kernel[-1]) == (kernel[-1] > 16)
     ours, stock = (
         jax.jit(results, static_argnums=0)(f, x, w)
@@ -53,6 +56,14 @@ def test_gradient_of_a_gradient_penalty_matches(tiled, monkeypatch):
     x, w = np.float32(RNG.normal(size=(2, 4, 6, 2))), np.float32(RNG.normal(size=(3, 3, 2, 2)))
     gradient = jax.jit(jax.grad(penalty), static_argnums=1)
     assert_allclose(gradient(w, cpu_convolution.convolve), gradient(w, cpu_convolution.stock), 1e-3)
+
+
+@pytest.mark.parametrize(("devices", "loops"), [(1, True), (4, False)])
+def test_only_one_device_loops_over_the_batch(devices, loops, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: devices)
+    x, w = np.ones((16, 32, 32, 2), np.float32), np.ones((3, 3, 2, 2), np.float32)
+    gradient = jax.jit(jax.grad(lambda w: cpu_convolution.convolve(x, w, 1, 1).sum()))
+    assert ("stablehlo.while" in gradient.lower(w).as_text()) == loops
 
 
 def test_winograd_rounds_bfloat16_once_and_maps_over_kernels():
