@@ -168,11 +168,10 @@ def compress(sample: Sample, layout: Layout) -> Sample:
     lean = (third - first * (3 * variance + first**2)) / (2 * jnp.where(variance > 0, variance, 1))
     lean = jnp.clip(lean, -widths / _UNIT, widths / _UNIT)  # for ties it is all rounding
     reach = jnp.sqrt(variance + lean**2)
-    total = len(sample.values) if sample.probs is None else 1
     side = np.array([[-1], [1]], mass.dtype)
     values = centres[None] + _UNIT * ((first + lean)[None] + side * reach[None])
     balance = jnp.clip(lean / jnp.where(reach > 0, reach, 1), -1, 1)
-    probs = (1 - balance[None] * side) * mass[None] / (2 * total)
+    probs = (1 - balance[None] * side) * mass[None] / 2
 
     def limit(edge: int) -> Array:
         others = (np.arange(layout.bins) != edge).astype(mass.dtype)
@@ -182,6 +181,7 @@ def compress(sample: Sample, layout: Layout) -> Sample:
     return Sample(
         jnp.clip(values, -depth, height if both_tails else None).ravel(),
         probs.ravel(),
+        sample.total,
         sample.scale,
         -depth,
         height,

@@ -61,7 +61,7 @@ def _by_weights(sample: Sample, tilt: Solution, s_over_lam: Array, d_probs: Arra
         (lam * entropy_over_lam2 - s_over_lam * excess) * free,
         entropy - tilt.s * excess,
     )
-    return [jnp.sum(slope * d_probs) for slope in slopes]
+    return [jnp.sum(slope * d_probs) / sample.total for slope in slopes]
 
 
 @partial(differentiable.defjvp, symbolic_zeros=True)

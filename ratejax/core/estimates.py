@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Literal
 
 import jax
+import numpy as np
 from jax import Array
 
 from ratejax.core import thresholds, tilts
@@ -17,9 +18,11 @@ from ratejax.core.inputs import (
     as_floats,
     checked_losses,
     checked_points,
+    examples_axis,
     only_one,
     over_rows,
 )
+from ratejax.core.padding import padded, unpadded
 from ratejax.core.sketches import Sketch, centred
 from ratejax.core.solver import Given
 from ratejax.core.tilts import Tilt
@@ -76,16 +79,19 @@ def estimate(
     per: Per | None = None,
 ) -> Any:
     """Check the arguments of an estimate, and take its reading of every row."""
-    if not isinstance(losses, Sketch):
-        examples = checked_losses(losses, weights, where, axis, per)
-    elif weights is None and where is None and axis in (..., -1) and per is None:
-        examples = losses
-    else:
-        raise TypeError(
-            "A sketch takes no `weights`, `where`, `axis` or `per`: pass them to rj.sketch."
-        )
     points, grid = checked_points(points, given), checked_grid(method)
-    return _compiled(reading, given, tail_sign(tail), axis, per, examples, points, grid)
+    compiled = partial(_compiled, reading, given, tail_sign(tail), axis, per)
+    if isinstance(losses, Sketch):
+        if weights is not None or where is not None or axis not in (..., -1) or per is not None:
+            raise TypeError(
+                "A sketch takes no `weights`, `where`, `axis` or `per`: pass them to rj.sketch."
+            )
+        return compiled(losses, points, grid)
+    examples = checked_losses(losses, weights, where, axis, per)
+    result = compiled(padded(examples, axis, per, others=(points, grid))[0], points, grid)
+    if reading is tilts.weight_changes:
+        return unpadded(result, np.size(examples.losses, examples_axis(axis)))
+    return result
 
 
 def _risks(

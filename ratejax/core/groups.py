@@ -25,6 +25,7 @@ from ratejax.core.inputs import (
     nan_unless,
     over_rows,
 )
+from ratejax.core.padding import padded
 from ratejax.core.sample import power_of_two
 from ratejax.core.tokens import example_rows
 
@@ -134,4 +135,5 @@ def group_means(
         [1. 7. 3.] [3. 1. 2.] 3.6899
     """
     count, examples = checked_count(num_groups), checked_losses(losses, weights, where, axis, per)
-    return _compiled(count, axis, per, examples, checked_groups(groups, count, examples, axis, per))
+    groups = checked_groups(groups, count, examples, axis, per)
+    return _compiled(count, axis, per, *padded(examples, axis, per, groups))

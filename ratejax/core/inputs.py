@@ -47,6 +47,11 @@ def as_array(values: Values, keep_integers: bool = False) -> Any:
     return array.astype(float if wide else array.dtype.newbyteorder("="), copy=False)
 
 
+def movable(values: Any) -> bool:
+    """Whether NumPy may work on these in JAX's place: they are concrete, and tied to no device."""
+    return not isinstance(values, Tracer) and not getattr(values, "committed", False)
+
+
 def _off_torch(tensor: Any) -> Any:
     """NumPy reads no PyTorch tensor that has a gradient, is on a GPU, or is in bfloat16."""
     tensor = tensor.detach().cpu()
@@ -169,7 +174,9 @@ def aligned(values: Any, name: str, shape: tuple[int, ...], axis: int | None) ->
             f"`{name}` has shape {np.shape(values)} but `losses` has shape {shape}. "
             f"Give `{name}` the shape of `losses`, or one entry per example along `axis`."
         )
-    return values if own == np.shape(values) else np.reshape(values, own)
+    if own == np.shape(values):
+        return values
+    return np.reshape(np.asarray(values) if movable(values) else values, own)
 
 
 def broadcast_to_losses(

@@ -16,7 +16,8 @@ class Sample(NamedTuple):
     """Losses in units of `scale`, with their summary, which carries no gradient."""
 
     values: Array  # (n,); an ignored example holds `low`
-    probs: Array | None  # (n,), summing to 1; None if all are equal
+    probs: Array | None  # (n,), times `total`, so that a mask's add exactly; None if all are 1
+    total: Array
     scale: Array  # a power of two near the range, so dividing by it is exact
     low: Array
     high: Array
@@ -29,24 +30,27 @@ class Sample(NamedTuple):
 
     def expect(self, terms: Array) -> Array:
         """The weighted mean of one term per example."""
-        return _expect(terms, self.probs)
+        return weighted_sum(terms, self.probs) / self.total
 
     def mean_above(self, value: Array) -> Array:
         """The mean minus `value`."""
         return (self.anchor - value) + self.residual
 
 
-def _expect(terms: Array, probs: Array | None) -> Array:
-    n = terms.shape[0]
-    if n > _LONGEST_DOT:
-        return jnp.sum(terms) / n if probs is None else jnp.sum(terms * probs)
-    return _short_sum(terms, jnp.full(n, 1 / n, terms.dtype) if probs is None else probs)
+def weighted_sum(terms: Array, weights: Array | None) -> Array:
+    """Σ terms·weights over one row, for weights that are not negative."""
+    if len(terms) <= _LONGEST_DOT:
+        return _short_sum(terms, jnp.ones(len(terms), terms.dtype) if weights is None else weights)
+    if weights is None:
+        return jnp.sum(terms)
+    # Under vmap XLA would make a dot product of a bare one, but not of one behind a select.
+    return jnp.sum(jnp.where(weights < 0, jnp.nan, terms * weights))
 
 
 @jax.jit
-def _short_sum(terms: Array, probs: Array) -> Array:
+def _short_sum(terms: Array, weights: Array) -> Array:
     # Accelerators would round a product's inputs to TF32 or bfloat16.
-    return lax.platform_dependent(terms, probs, cpu=jnp.dot, default=lambda t, p: jnp.sum(t * p))
+    return lax.platform_dependent(terms, weights, cpu=jnp.dot, default=lambda t, w: jnp.sum(t * w))
 
 
 def divergence_limit(mass: Array, rest: Array) -> Array:
@@ -67,14 +71,15 @@ def steepest(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).tiny) ** -0.5
 
 
-def _probabilities(weights: Array, finite: Array) -> Array:
+def _probabilities(weights: Array, finite: Array) -> tuple[Array, Array]:
     kept = weights != 0
     weights = jnp.where(kept | finite, jnp.where(weights < 0, jnp.nan, weights), 0)
     weights = weights / power_of_two(lax.stop_gradient(jnp.max(weights)))
-    probs = weights / jnp.sum(weights)
+    total = lax.stop_gradient(jnp.sum(weights))
+    probs = weights * (total / jnp.sum(weights))  # the factor is 1, and keeps their sum constant
     # The floor keeps the largest ratio q/p, times its logarithm, inside the dtype's range.
-    floor = jnp.finfo(weights.dtype).tiny * 2**20
-    return jnp.where(kept & (probs < floor), probs + floor, probs)
+    floor = jnp.finfo(weights.dtype).tiny * 2**20 * total
+    return jnp.where(kept & (probs < floor), probs + floor, probs), total
 
 
 def summarise(losses: Array, weights: Array | None) -> Sample:
@@ -87,18 +92,22 @@ def summarise(losses: Array, weights: Array | None) -> Sample:
     shrink = 1 / scale
     values = (losses if kept is None else jnp.where(kept, losses, low)) * shrink
     low, high = low * shrink, high * shrink
-    probs, actual = None, values
+    probs, total, actual = None, jnp.asarray(len(losses), losses.dtype), values
     if weights is not None:
         finite = jnp.isfinite(fixed)
-        probs = _probabilities(weights, finite)
+        probs, total = _probabilities(weights, finite)
         near = jnp.where(finite, jnp.clip(fixed * shrink, low - FARTHEST, high + FARTHEST), low)
         actual = jnp.where(weights != 0, values, near)
 
     x, p = lax.stop_gradient((values, probs))
-    anchor = low + _expect(x - low, p)
-    residual = _expect(x - anchor, p)
-    low_limit, high_limit = (
-        divergence_limit(*(_expect(side.astype(x.dtype), p) for side in (x == edge, x != edge)))
-        for edge in (low, high)
-    )
-    return Sample(values, probs, scale, low, high, anchor, residual, low_limit, high_limit, actual)
+    anchor = low + weighted_sum(x - low, p) / total
+    residual = weighted_sum(x - anchor, p) / total
+
+    def limit(edge: Array) -> Array:
+        mass = weighted_sum((x == edge).astype(x.dtype), p)
+        if p is None and len(x) <= 2**24:  # counts are exact
+            return divergence_limit(mass, total - mass)
+        return divergence_limit(mass, weighted_sum((x != edge).astype(x.dtype), p))
+
+    limits = limit(low), limit(high)
+    return Sample(values, probs, total, scale, low, high, anchor, residual, *limits, actual)

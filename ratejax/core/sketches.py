@@ -20,6 +20,7 @@ from ratejax.core.inputs import (
     nan_unless,
     over_rows,
 )
+from ratejax.core.padding import padded
 from ratejax.core.sample import summarise
 from ratejax.core.tokens import example_rows
 
@@ -90,7 +91,7 @@ def _shorten(
     residuals = jnp.clip((anchor - points) + offsets, floor, ceiling)
     residuals = jnp.where(at_low, under, jnp.where(at_high, over, residuals))
     validity = nan_unless(jnp.isfinite(sample.residual), points.dtype)
-    result = Sketch(points * validity, residuals, short.probs * total * validity)
+    result = Sketch(points * validity, residuals, short.probs * (total / short.total * validity))
     return jax.tree.map(lambda x: jnp.where(total == 0, 0, x), result)
 
 
@@ -146,7 +147,8 @@ def sketch(
         >>> print(f"{rj.inverse_rate(both, 0.1):.4f}")
         1.1001
     """
-    return _sketch(checked_losses(losses, weights, where, axis, per, sketched=True), axis, per)
+    examples = checked_losses(losses, weights, where, axis, per, sketched=True)
+    return _sketch(padded(examples, axis, per)[0], axis, per)
 
 
 def _merged(joined: Sketch) -> Sketch:

@@ -48,16 +48,20 @@ def check_curves(losses, weights=None, whole_tilt=True):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "n", "weighted"),
+    ("dtype", "n", "form"),
     [
-        (np.float32, 100, False),
-        (np.float32, 10_000, False),
-        (np.float32, 10_000, True),
-        (np.float64, 100, True),
-        (np.float64, 30_000, False),
+        (np.float32, 100, "plain"),
+        (np.float32, 10_000, "plain"),
+        (np.float32, 10_000, "padded"),
+        (np.float32, 10_000, "weighted"),
+        (np.float64, 100, "weighted"),
+        (np.float64, 30_000, "plain"),
     ],
 )
-def test_hard_samples(dtype, n, weighted):
+def test_hard_samples(dtype, n, form, monkeypatch):
+    if form == "plain":  # as under jit
+        monkeypatch.setattr("ratejax.core.padding._MOST_PADDED", 0)
+    weighted = form == "weighted"
     weights = np.random.default_rng(1).lognormal(0, 2, n).astype(dtype) if weighted else None
     with jax.enable_x64(dtype is np.float64):
         for name in reference.SAMPLES:

@@ -53,10 +53,12 @@ def test_value_and_gradient_against_a_convex_solver(risk):
 
 
 @both_risks
-@pytest.mark.parametrize(("n", "weighted"), [(100, True), (20_000, False)])
-def test_hard_samples(risk, n, weighted):
+@pytest.mark.parametrize(("n", "form"), [(100, "weighted"), (20_000, "jit"), (20_000, "padded")])
+def test_hard_samples(risk, n, form):
     points, exact = RISKS[risk]
-    weights = np.float32(np.random.default_rng(1).lognormal(0, 2, n)) if weighted else None
+    weights = np.float32(np.random.default_rng(1).lognormal(0, 2, n))
+    weights = weights if form == "weighted" else None
+    risk = jax.jit(risk) if form == "jit" else risk
     for name in reference.SAMPLES:
         for losses in reference.sample(name, n), -reference.sample(name, n):
             # Rounding the point, as rounding the weights does, may cross a gap between losses.
