@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ratejax.core.exponentials import LOWEST_EXPONENT, remainders
-from ratejax.core.sample import Sample
+from ratejax.core.sample import Sample, weighted_sum
 
 Given = Literal["lam", "a", "s"]
 
@@ -77,7 +77,8 @@ class _Pass(NamedTuple):
     offset: Array
     cgf: Array
     s: Array
-    slope: Array  # ds/d(log λ)
+    slope: Array  # ds/d(log λ), which is the tilt's variance of log(q/p)
+    skew: Array  # the third central moment over that variance, to a digit or two
     centred: Array  # whether the pass was made near enough to the centre for `s` to be exact
     noise: Array  # what being off centre may have added to `s`
 
@@ -86,7 +87,12 @@ class _Pass(NamedTuple):
         return (self.cgf + self.s) / self.lam
 
 
-def _evaluate(sample: Sample, given: Given, guess: Solution, rough: bool) -> _Pass:
+def _heights(sample: Sample) -> Array:
+    """The weights times x - low. Summed with these, the terms of one moment give the next."""
+    return (sample.values - sample.low) * (1 if sample.probs is None else sample.probs)
+
+
+def _evaluate(sample: Sample, heights: Array, given: Given, guess: Solution, rough: bool) -> _Pass:
     lam = guess.lam
     # A dual is exact from any safe centre. Only λ's last digits need a close one.
     pivot, offset = _centre(sample, given, lam) if rough else (guess.pivot, guess.offset)
@@ -94,7 +100,9 @@ def _evaluate(sample: Sample, given: Given, guess: Solution, rough: bool) -> _Pa
     floored = jnp.maximum(z, LOWEST_EXPONENT)
     expm1, convex, entropy = remainders(z)
     entropy = sample.expect(entropy)
-    square = sample.expect(jnp.exp(floored) * floored**2)
+    squares = jnp.exp(floored) * floored**2
+    square, higher = sample.expect(squares), weighted_sum(squares, heights) / sample.total
+    cube = lam * (((pivot - sample.low) + offset) * square - higher)
 
     # The mean of z is known. While it is small, leaving it out of the sum keeps J's digits.
     deficit = lam * (sample.mean_above(pivot) - offset)
@@ -108,15 +116,22 @@ def _evaluate(sample: Sample, given: Given, guess: Solution, rough: bool) -> _Pa
     tilted_z = (entropy + excess) / (1 + excess)
     s = tilted_z - error
     slope = square / (1 + excess) - tilted_z**2
+    skew = (cube / (1 + excess) - tilted_z**3) / slope - 3 * tilted_z
+    skew = jnp.where(jnp.abs(skew) < 100, skew, 0)  # near saturation it is all rounding
     noise = 8 * jnp.finfo(lam.dtype).eps * (jnp.abs(tilted_z) + jnp.abs(error))
     centred = jnp.asarray(rough or jnp.abs(error) <= jnp.minimum(4 * s, 1))
-    return _Pass(lam, pivot, offset - error / lam, cgf, s, slope, centred, noise)
+    return _Pass(lam, pivot, offset - error / lam, cgf, s, slope, skew, centred, noise)
 
 
-def _newton_step(value: Array, target: Array, limit: Array, slope: Array) -> Array:
-    """The size of a step in log λ on log(-log(1 - value/limit)), nearly linear at both ends."""
+def _halley_step(value: Array, target: Array, limit: Array, slope: Array, growth: Array) -> Array:
+    """The size of a step in log λ on log(-log(1 - value/limit)), nearly linear at both ends.
+
+    `slope` is the value's derivative in log λ, and `growth` that of the slope's logarithm.
+    """
     here, there = jnp.log1p(-value / limit), jnp.log1p(-target / limit)
-    step = jnp.abs(jnp.log(there / here) * here * (limit - value)) / slope
+    miss, reach = jnp.log(there / here), -here * (limit - value) / slope
+    bend = miss * (growth * reach - here - 1) / 2
+    step = jnp.abs(miss) * reach / jnp.clip(1 + bend, 0.5, 2)
     return jnp.where(step >= 0, step, jnp.inf)  # rounding can put value or slope out of range
 
 
@@ -129,14 +144,15 @@ def _choose_step(
     value, worth = (seen.s, 1) if given == "s" else (seen.a, seen.lam)
     dual = seen.cgf + seen.s if given == "s" else seen.s
     miss = (target - value) * worth
-    step = _newton_step(value, target, _limit(sample, given), seen.slope / worth)
+    growth = seen.skew + (2 if given == "s" else 1)
+    step = _halley_step(value, target, _limit(sample, given), seen.slope / worth, growth)
     room = jnp.where(miss > 0, search.room_up, search.room_down)
 
-    # The last step is integrated, not evaluated: the dual's error is cubic in it, λ's square.
-    tolerance = 3 * info.eps ** (1 / 3) if rough else info.eps**0.5
+    # The last step is integrated, not evaluated: the dual's error is its fourth power.
+    tolerance = 2 * info.eps**0.25 if rough else info.eps**0.5
     done = (step <= tolerance) & (jnp.abs(miss) <= 4 * tolerance * dual)
     # Near saturation rounding may hide the root, or leave none.
-    done |= (jnp.abs(miss) <= 4 * info.eps * target * worth) | (room <= tolerance**2)
+    done |= (jnp.abs(miss) <= 4 * info.eps * target * worth) | (room <= max(tolerance**3, info.eps))
     done |= (miss > 0) & (seen.lam > info.max / 1e6)
     if rough and given == "s":
         done |= (miss > 0) & (miss <= info.eps * dual)
@@ -152,8 +168,9 @@ def _choose_step(
 def _extrapolate(
     sample: Sample, given: Given, target: Array, seen: _Pass, step: Array, done: Array
 ) -> Solution:
-    """The tilt one step on, by the midpoint rule, taking the step to have reached the target."""
-    lam, middle = seen.lam * jnp.exp(step), seen.lam * (1 + step / 2)
+    """The tilt one step on, taking the step to have reached the target."""
+    lam = seen.lam * jnp.exp(step)
+    middle = seen.lam * (1 + step / 2 + step**2 * (3 + seen.skew) / 12)  # Δs/Δa over the step
     to_mean = seen.offset - seen.s / seen.lam  # from the pivot to the tilted mean
     target += jnp.zeros_like(lam)  # under shard_map, it now varies over devices as the rest do
     if given == "lam":
@@ -188,10 +205,11 @@ def _start_at(
     return _select(guess.converged, guess, guess._replace(lam=lam, pivot=pivot, offset=offset))
 
 
-def _first_guess(sample: Sample, given: Given, target: Array) -> Solution:
+def _first_guess(sample: Sample, heights: Array, given: Given, target: Array) -> Solution:
     """The Gaussian tilt, or the saturated one. Either is marked converged where it is exact."""
     eps = jnp.finfo(target.dtype).eps
-    variance = sample.expect(sample.mean_above(sample.values) ** 2)
+    squares = sample.mean_above(sample.values) ** 2
+    variance = sample.expect(squares)
     if given == "lam":
         lam, saturated = target, jnp.isinf(target)
     elif given == "s":
@@ -207,10 +225,13 @@ def _first_guess(sample: Sample, given: Given, target: Array) -> Solution:
     settled = ~(jnp.abs(lam) > eps) | ~(variance > 0)
     guess = Solution(lam, lam * a / 2, a, lam * a / 2, sample.anchor, offset, risk, settled)
     if given == "s":
-        # With a long tail the extreme alone reaches s sooner, at about this λ.
+        depth = sample.mean_above(sample.low)
+        lean = lam * (weighted_sum(squares, heights) / (sample.total * variance) - depth) / 3
+        # Toward a long tail the extreme alone reaches s sooner, at about this λ.
         odds = target * jnp.exp(sample.low_limit)
-        reach = jnp.log(1 + 2 * jnp.sqrt(odds) + odds / 8)
-        lam = jnp.minimum(lam, jnp.maximum(reach, 1) / sample.mean_above(sample.low))
+        sooner = jnp.maximum(jnp.log(1 + 2 * jnp.sqrt(odds) + odds / 8), 1) / depth
+        later = lam * (1 + lean + lean**2 / 2)  # away from one, the third moment tells how late
+        lam = jnp.where(lean > 0, later, jnp.minimum(lam, sooner))
     guess = _start_at(sample, given, guess, lam)
 
     lam = target if given == "lam" else jnp.full_like(target, jnp.inf)
@@ -229,7 +250,8 @@ def solve(
     A `rough` solution has an exact dual (J for a given λ, a for s, s for a) and an approximate λ.
     The search starts at a `hint`, if there is one; a hint marked converged is returned as it is.
     """
-    guess = _first_guess(sample, given, target)
+    heights = _heights(sample)
+    guess = _first_guess(sample, heights, given, target)
     if hint is not None:
         margin = _HINT_ERROR * jnp.finfo(target.dtype).eps * hint.a
         # A hint's pivot is only as exact as the mean. Far from the centre, it would cost digits.
@@ -242,13 +264,13 @@ def solve(
     if given == "lam":
         # A closed form: one pass finds the centre, and one from there the last digits.
         for _ in range(1 if rough else 2):
-            seen = _evaluate(sample, given, guess, rough)
+            seen = _evaluate(sample, heights, given, guess, rough)
             tilt = _extrapolate(sample, given, target, seen, jnp.zeros_like(target), seen.centred)
             guess = _select(guess.converged, guess, tilt)
         return guess._replace(converged=jnp.ones_like(guess.converged))
 
     def advance(search: _Search) -> _Search:
-        seen = _evaluate(sample, given, search.guess, rough)
+        seen = _evaluate(sample, heights, given, search.guess, rough)
         step, done = _choose_step(sample, given, target, rough, seen, search)
         return _Search(
             _extrapolate(sample, given, target, seen, step, done),
