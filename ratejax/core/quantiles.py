@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ratejax.core.sample import Sample
@@ -17,15 +18,35 @@ class _Search(NamedTuple):
     stalls: Array
 
 
+def _mirrored(bits: Array) -> Array:
+    return jnp.where(bits < 0, jnp.iinfo(bits.dtype).min - bits, bits)
+
+
+def _rank(x: Array) -> Array:
+    """A float's place among all floats."""
+    return _mirrored(lax.bitcast_convert_type(x, jnp.dtype(f"int{jnp.finfo(x.dtype).bits}")))
+
+
 def _halfway(low: Array, high: Array) -> Array:
     """The middle of the floats from `low` to `high`, so that halving ends whatever their scale."""
-    integer = jnp.dtype(f"int{jnp.finfo(low.dtype).bits}")
+    return lax.bitcast_convert_type(_mirrored((_rank(low) >> 1) + (_rank(high) >> 1)), low.dtype)
 
-    def mirrored(bits: Array) -> Array:
-        return jnp.where(bits < 0, jnp.iinfo(integer).min - bits, bits)
 
-    low_rank, high_rank = (mirrored(lax.bitcast_convert_type(x, integer)) for x in (low, high))
-    return lax.bitcast_convert_type(mirrored((low_rank >> 1) + (high_rank >> 1)), low.dtype)
+def _split(sample: Sample, guess: Array) -> tuple[Array, Array, Array]:
+    """The weight above a guess, the last value up to it, and the first one after it."""
+    over, ranks = sample.values > guess, _rank(sample.values)
+    most = ranks.dtype.type(jnp.iinfo(ranks.dtype).max)
+    # In integers, unlike in floats, XLA takes all three in one vectorized pass.
+    count, *nearest = lax.reduce(
+        (over.astype(jnp.int32), jnp.where(over, -most, ranks), jnp.where(over, ranks, most)),
+        (np.int32(0), -most, most),
+        lambda x, y: (x[0] + y[0], lax.max(x[1], y[1]), lax.min(x[2], y[2])),
+        (0,),
+    )
+    before, after = (lax.bitcast_convert_type(_mirrored(x), guess.dtype) for x in nearest)
+    if sample.probs is None:
+        return count.astype(guess.dtype) / sample.total, before, after
+    return sample.expect(over.astype(guess.dtype)), before, after
 
 
 def quantile(sample: Sample, share: Array, rough: bool = False) -> Array:
@@ -33,8 +54,7 @@ def quantile(sample: Sample, share: Array, rough: bool = False) -> Array:
 
     A `rough` one is only so near that CVaR, which is stationary there, is exact to rounding.
     """
-    x, eps = sample.values, jnp.finfo(share.dtype).eps
-    step = 1 / len(x)
+    eps, step = jnp.finfo(share.dtype).eps, 1 / len(sample.values)
 
     def miss_of(above: Array) -> Array:
         odds = [(mass + step) / (1 + step - mass) for mass in (above, share)]
@@ -42,17 +62,11 @@ def quantile(sample: Sample, share: Array, rough: bool = False) -> Array:
 
     def narrow(search: _Search) -> _Search:
         guess = search.guess
-        above = sample.expect((x > guess).astype(x.dtype))
+        above, before, after = _split(sample, guess)
         rises, miss = above > share, miss_of(above)
         stalled = ~(jnp.abs(miss) < 0.7 * jnp.abs(search.last_miss))
-
-        def next_value() -> Array:
-            """This second pass crosses gaps, and ends the search on a value of the sample."""
-            sign = jnp.where(rises, 1, -1).astype(x.dtype)
-            return sign * jnp.min(jnp.where((x > guess) == rises, sign * x, jnp.inf))
-
         near = jnp.abs(above - share) <= 1.5 * step
-        edge = lax.cond(stalled | near | (guess == search.low), next_value, lambda: guess)
+        edge = jnp.where(rises, after, before)  # crosses gaps, and ends on a value of the sample
         low, high = jnp.where(rises, edge, search.low), jnp.where(rises, search.high, edge)
         if rough:
             size = jnp.abs(jnp.clip(0, low, high))
