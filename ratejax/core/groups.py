@@ -30,6 +30,7 @@ from ratejax.core.sample import power_of_two
 from ratejax.core.tokens import example_rows
 
 _MOST_COMPARISONS = 2**18  # of examples with groups; beyond that, a scatter is cheaper
+_FEW_GROUPS = 64  # on an accelerator, whose scatter adds in no fixed order, these avoid one
 _RUN = 256  # a scatter adds in sequence, so long runs would drift
 
 
@@ -67,13 +68,19 @@ def group_rows(groups: Array, shape: tuple[int, ...], axis: Axis, per: Per | Non
 
 
 def _sums(terms: Array, groups: Array, count: int) -> Array:
-    n = len(terms)
-    if n * count <= _MOST_COMPARISONS:
+    def compared(terms: Array, groups: Array) -> Array:
         members = groups[None] == jnp.arange(count, dtype=groups.dtype)[:, None]
         return jnp.sum(jnp.where(members, terms[None], 0), axis=-1)
-    run = max(_RUN, count)
-    runs = jnp.arange(n, dtype=groups.dtype) // run
-    return jnp.zeros((-(-n // run), count), terms.dtype).at[runs, groups].add(terms).sum(0)
+
+    def scattered(terms: Array, groups: Array) -> Array:
+        n, run = len(terms), max(_RUN, count)
+        runs = jnp.arange(n, dtype=groups.dtype) // run
+        return jnp.zeros((-(-n // run), count), terms.dtype).at[runs, groups].add(terms).sum(0)
+
+    if len(terms) * count <= _MOST_COMPARISONS:
+        return compared(terms, groups)
+    on_accelerator = compared if count <= _FEW_GROUPS else scattered
+    return lax.platform_dependent(terms, groups, cpu=scattered, default=on_accelerator)
 
 
 def means_by_group(

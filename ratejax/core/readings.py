@@ -76,8 +76,8 @@ def read(sample: Sample, given: Given, targets: Array, need: Need) -> Solution:
     fixed, points = jax.tree.map(lax.stop_gradient, (sample, targets))
     n, hints, answers = len(sample.values), None, None
     layout = layout_for(n if sample.probs is None else None, targets.dtype, given == "lam")
-    # A given λ takes a single pass, so one or two are cheaper than binning.
-    if n > 3 * layout.size and (given != "lam" or len(targets) > 2):
+    # For a point or two, binning spares too few passes if λ is given or is to be exact.
+    if n > 3 * layout.size and (len(targets) > 2 or (given != "lam" and need != "all")):
         tilts = _from_compressed(fixed, layout, given, points)
         hints = tilts._replace(converged=jnp.zeros_like(tilts.converged))
         if need != "all":

@@ -4,6 +4,7 @@ A search finds which examples lie above it. The risk is then a closed form in th
 JAX differentiates to any order.
 """
 
+from functools import partial
 from typing import Literal
 
 import jax
@@ -32,18 +33,18 @@ def _cvar_from(sample: Sample, share: Array, threshold: Array) -> Array:
 
 
 @jax.custom_jvp
-def _cvar(sample: Sample, share: Array) -> Array:
-    return _cvar_from(sample, share, quantile(sample, share, rough=True))
+def _cvar(sample: Sample, share: Array) -> tuple[Array, Array]:
+    return _cvar_from(sample, share, quantile(sample, share, rough=True)), quantile(sample, share)
 
 
 @_cvar.defjvp
-def _cvar_tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    def exact(sample: Sample, share: Array) -> Array:
+def _cvar_tangent(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    def exact(sample: Sample, share: Array) -> tuple[Array, Array]:
         threshold = quantile(*lax.stop_gradient((sample, share)))
         # The threshold moves with the losses that lie on it, which split the rest of the share.
         tied = (sample.values == threshold).astype(threshold.dtype)
         shift = sample.expect(tied * (sample.values - threshold)) / sample.expect(tied)
-        return _cvar_from(sample, share, threshold + shift)
+        return _cvar_from(sample, share, threshold + shift), threshold
 
     return jax.jvp(exact, primals, tangents)
 
@@ -97,12 +98,7 @@ def worst_cases(
 ) -> tuple[Array, Array]:
     """CVaR at each share or χ²-DRO at each radius, and the loss under which no example counts."""
     sample = summarise(losses, weights)
-
-    def solve(point: Array) -> tuple[Array, Array]:
-        if given == "radius":
-            return _chi2(sample, point)
-        return _cvar(sample, point), quantile(*lax.stop_gradient((sample, point)))
-
+    solve = partial(_chi2 if given == "radius" else _cvar, sample)
     risk, threshold = over_points(solve, len(losses), points)
     valid = jnp.isfinite(sample.anchor) & (points >= 0)
     valid &= points <= (1 if given == "share" else jnp.inf)

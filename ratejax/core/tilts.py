@@ -46,11 +46,13 @@ def _solve(
     return sample, solution, nan_unless(valid, losses.dtype)
 
 
-def tilts(losses: Array, weights: Array | None, given: Given, points: Array) -> Tilt:
-    """The whole tilt at each of the 1-D points."""
+def tilts_and_risks(
+    losses: Array, weights: Array | None, given: Given, points: Array
+) -> tuple[Tilt, Array]:
+    """Both `tilts` and `risks` from one search, the exact one that a gradient needs anyway."""
     sample, tilt, validity = _solve(losses, weights, given, points, "all")
     valid = validity == 1
-    return Tilt(
+    whole = Tilt(
         tilt.lam * (validity / sample.scale),
         tilt.cgf * validity,
         tilt.a * (validity * sample.scale),
@@ -58,6 +60,12 @@ def tilts(losses: Array, weights: Array | None, given: Given, points: Array) -> 
         jnp.isinf(tilt.lam) & valid,
         tilt.converged & valid,
     )
+    return whole, tilt.risk * (validity * sample.scale)
+
+
+def tilts(losses: Array, weights: Array | None, given: Given, points: Array) -> Tilt:
+    """The whole tilt at each of the 1-D points."""
+    return tilts_and_risks(losses, weights, given, points)[0]
 
 
 def duals(losses: Array, weights: Array | None, given: Given, points: Array) -> Array:

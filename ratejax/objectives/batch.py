@@ -51,7 +51,9 @@ def as_batch(
         order = jax.random.permutation(key, losses.shape[-1])
         if axis_name is not None:  # devices may hold different keys, but must agree on the split
             order = lax.psum(jnp.where(lax.axis_index(axis_name) == 0, order, 0), axis_name)
-        losses, weights, groups = jax.tree.map(lambda x: x[..., order], (losses, weights, groups))
+        losses, weights, groups = jax.tree.map(
+            lambda x: x.at[..., order].get(unique_indices=True), (losses, weights, groups)
+        )
 
     weights = jnp.ones_like(losses) if weights is None else weights
     empty = jnp.all(weights == 0, axis=-1, keepdims=True)

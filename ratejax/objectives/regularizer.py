@@ -23,6 +23,7 @@ from ratejax.core.inputs import (
     over_rows,
 )
 from ratejax.core.solver import Given
+from ratejax.core.tilts import Tilt
 from ratejax.objectives.batch import as_batch
 
 
@@ -42,16 +43,15 @@ def split(weights: Array, overlap: Array) -> tuple[Array, Array]:
 
 def regularized(
     losses: Array, weights: Array, given: Given, points: Array, overlap: Array, grid: Grid | None
-) -> Array:
-    """The objective of one row of losses, at each of the 1-D points."""
+) -> tuple[Tilt, Array]:
+    """The exact tilt of S₁ and the objective, for one row of losses, at each of the 1-D points."""
     first, second = split(weights, overlap)
-    if grid is None:
-        risk = tilts.risks(losses, first, given, points)
-    else:
+    found, risk = tilts.tilts_and_risks(losses, first, given, points)
+    if grid is not None:
         risk = tilts.mean(losses, first) - grid_duals(losses, first, given, points, grid)
     # With an odd count and no overlap one example is in neither set, but its NaN must show.
     valid = jnp.isfinite(tilts.mean(losses, weights)) & (overlap >= 0) & (overlap <= 1)
-    return (2 * tilts.mean(losses, second) - risk) * nan_unless(valid, losses.dtype)
+    return found, (2 * tilts.mean(losses, second) - risk) * nan_unless(valid, losses.dtype)
 
 
 def checked_overlap(overlap: Values) -> Values:
@@ -144,5 +144,5 @@ def _compiled(
     batch = as_batch(examples, key, axis, per, axis_name)
     points = as_floats(points, given).astype(batch.losses.dtype)
     one_row = partial(regularized, given=given, points=points.ravel(), overlap=overlap, grid=grid)
-    values = over_rows(one_row, batch.losses, batch.weights) + batch.origin[..., None]
+    values = over_rows(one_row, batch.losses, batch.weights)[1] + batch.origin[..., None]
     return jnp.where(batch.empty[..., None], 0, values).reshape(batch.empty.shape + points.shape)

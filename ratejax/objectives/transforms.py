@@ -26,6 +26,7 @@ from ratejax.core.inputs import (
 )
 from ratejax.core.sketches import TIER, Sketch, as_points, one_tier
 from ratejax.core.solver import Given
+from ratejax.core.tilts import Tilt
 from ratejax.objectives.batch import Batch, as_batch
 from ratejax.objectives.regularizer import checked_method, checked_overlap, regularized, split
 
@@ -231,10 +232,13 @@ def _tilting_transform(
         recent = jax.tree.map(lambda x: x[:TIER], Sketch.empty())
         return step_count()._replace(recent=None if decay is None else recent)
 
-    def value(batch: Batch, fixed: Given, point: Array, shared: Array) -> Array:
-        if overlap is not None:
-            return regularized(batch.losses, batch.weights, fixed, point[None], shared, grid)[0]
-        return sign * tilts.risks(sign * batch.losses, batch.weights, fixed, point[None])[0]
+    def solved(batch: Batch, fixed: Given, point: Array, shared: Array) -> tuple[Tilt, Array]:
+        losses, points = sign * batch.losses, point[None]
+        if overlap is None:
+            found, value = tilts.tilts_and_risks(losses, batch.weights, fixed, points)
+        else:
+            found, value = regularized(losses, batch.weights, fixed, points, shared, grid)
+        return lax.stop_gradient(found), sign * value[0]
 
     def objective(batch: Batch, state: TransformState) -> tuple[Array, TransformState, Any]:
         dtype = batch.losses.dtype
@@ -242,15 +246,14 @@ def _tilting_transform(
         tilted = lax.stop_gradient((sign * batch.losses, split(batch.weights, shared)[0]))
 
         if state.recent is None or decay is None:
-            found = tilts.tilts(*tilted, given, point[None])
+            found, full = solved(batch, given, point, shared)
             lam = point if given == "lam" else found.lam[0]
             lam = lam if grid is None else best_lam(*tilted, point, grid)
-            full = value(batch, given, point, shared)
         else:
             recent = _remember(state.recent, batch, decay)
             state, found = state._replace(recent=recent), tilt(recent, s=point[None], tail=tail)
             lam = lax.stop_gradient(found.lam[0]).astype(dtype)
-            full = value(batch, "lam", lam, shared) + point / jnp.where(lam > 0, lam, jnp.inf)
+            full = solved(batch, "lam", lam, shared)[1] + point / jnp.where(lam > 0, lam, jnp.inf)
 
         negative = tilts.weight_changes(*tilted, "lam", lam[None])[0] < 0
         diagnostics = partial(

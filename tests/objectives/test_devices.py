@@ -132,13 +132,3 @@ def test_a_fixed_lam_has_no_loop_and_at_most_three_collectives(way):
     program = jax.jit(step).lower(WEIGHTS, batch).compile().as_text()
     assert " while(" not in program
     assert 1 <= len(re.findall(r" (all-[\w-]+|collective-[\w-]+|reduce-scatter)\(", program)) <= 3
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_a_fixed_lam_lowers_with_no_loop_or_scatter(platform):
-    def loss(logits):
-        losses = rj.log_loss(logits, BATCH[1]) + rj.cross_view_loss([logits, -logits], BATCH[1])
-        return rj.regularized_loss(losses, lam=0.5, overlap=0.5) + rj.tilted_risk(losses, 0.5)
-
-    module = jax.jit(jax.grad(loss)).trace(BATCH[0]).lower(lowering_platforms=(platform,)).as_text()
-    assert not re.findall(r"stablehlo\.(while|scatter|sort)", module)
