@@ -1,6 +1,9 @@
-"""The estimates against skfolio's exact `evar`, and against a plain jitted grid."""
+"""The estimates against skfolio's exact `evar`, a plain jitted grid, and another checkout."""
 
+import importlib
+import sys
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +14,10 @@ from skfolio.measures import evar
 
 import ratejax as rj
 
-# Shapes of the losses, numbers of points, and the least speed-up over skfolio that is aimed for.
-ROWS = [
-    ((1000, 256), 1, 10),
-    ((10**4,), 1, 3),
-    ((10**4,), 100, 80),
-    ((10**6,), 1, 25),
-    ((10**6,), 100, 1500),
-]
-OTHER_ROWS = [((77,), 1, "-"), ((3000,), 7, "-"), ((30, 50_000), 20, "-")]
+# Shapes of the losses, and numbers of points.
+ROWS = [((1000, 256), 1), ((10**4,), 1), ((10**4,), 100), ((10**6,), 1), ((10**6,), 100)]
+OTHER_ROWS = [((77,), 1), ((3000,), 7), ((30, 50_000), 20)]
+FIRST_CALLS = "inverse_rate", "rate", "kl_dro", "cgf", "tilt"
 PEER_CALLS = 10  # skfolio takes one sample and one s a call, so a few calls stand for all
 
 
@@ -52,12 +50,12 @@ def name(shape):
 
 
 def against_peers(rows):
-    heads = "ratejax, ms", "skfolio, ms", "times faster", "target", "grid, ms", "times faster"
+    heads = "ratejax, ms", "skfolio, ms", "times faster", "grid, ms", "times faster"
     row = measure.table(
         "Jitted inverse rate", "losses", "points", *heads, "differs from skfolio by"
     )
     ours = jax.jit(rj.inverse_rate)
-    for shape, count, target in rows:
+    for shape, count in rows:
         (skfolio, picks), arrays = peer(*inputs(shape, count)), jax.device_put(inputs(shape, count))
         calls = {
             "ours": partial(ours, *arrays),
@@ -75,7 +73,6 @@ def against_peers(rows):
             ms["ours"],
             ms["peer"],
             ratios[0],
-            target,
             ms["grid"],
             ratios[1],
             error,
@@ -86,7 +83,7 @@ def interfaces(rows):
     """The other estimates and ways of calling, as multiples of the jitted inverse rate."""
     heads = "rate", "kl_dro", "cgf", "eager", "vmap over s", "gradient"
     row = measure.table("Time over the jitted inverse rate's", "losses", "points", *heads)
-    for shape, count, _ in rows:
+    for shape, count in rows:
         losses, s = jax.device_put(inputs(shape, count))
         a = rj.inverse_rate(losses, s).reshape(-1, count)[0]
         calls = {
@@ -104,10 +101,52 @@ def interfaces(rows):
         row(name(shape), count, *(times[x] / times["base"] if x in times else "" for x in heads))
 
 
-def first_calls(shape, count):
-    losses, s = jax.device_put(inputs(shape, count))
+def ratejax_at(checkout):
+    """This ratejax, or that of another checkout, imported beside it."""
+    if checkout is None:
+        return rj
+    own = {x: sys.modules.pop(x) for x in list(sys.modules) if x.split(".")[0] == "ratejax"}
+    sys.path.insert(0, str(checkout))
+    other = importlib.import_module("ratejax")
+    sys.path.pop(0)
+    sys.modules.update(own)
+    if other.__file__ == rj.__file__:
+        raise SystemExit(f"{checkout} holds no other ratejax. Pass the root of a checkout.")
+    return other
+
+
+def against_checkout(rows, checkout):
+    heads = "this, ms", "other, ms", "times faster", "if normal", "if lognormal"
+    row = measure.table(
+        "Jitted inverse rate against the other checkout", "losses", "points", *heads
+    )
+    functions = [jax.jit(x.inverse_rate) for x in (rj, ratejax_at(checkout))]
+    for shape, count in rows:
+        losses, s = inputs(shape, count)
+        normal = np.random.default_rng(1).standard_normal(shape, np.float32)
+        ms = []
+        for sample in losses, normal, np.exp(normal):
+            arrays = jax.device_put((sample, s))
+            calls = {f: partial(f, *arrays) for f in functions}
+            ms.append([1e3 * x for x in measure.side_by_side(calls, 0.15, rounds=6).values()])
+        row(name(shape), count, *ms[0], *(other / this for this, other in ms))
+
+
+def first_calls(checkout, shape, count):
+    library, (losses, s) = ratejax_at(checkout), jax.device_put(inputs(shape, count))
     measure.seconds(jax.jit(jnp.sin), s)  # starts the compiler
-    return [measure.seconds(f, losses, s) for f in (rj.inverse_rate, rj.rate, rj.kl_dro, rj.cgf)]
+    functions = [getattr(library, x) for x in FIRST_CALLS[:-1]]
+    return [measure.seconds(f, losses, s) for f in (*functions, lambda x, s: library.tilt(x, s=s))]
+
+
+def many_lengths(checkout):
+    """The compilations and seconds of eager calls on 50 lengths, and the ms of one more."""
+    library, (losses, s), events = ratejax_at(checkout), inputs(2000, 1), []
+    samples = jax.device_put([losses[:n] for n in np.linspace(1000, 2000, 50, dtype=int)])
+    jax.monitoring.register_event_duration_secs_listener(lambda x, *_, **__: events.append(x))
+    seconds = sum(measure.seconds(library.inverse_rate, x, s) for x in samples)
+    again = measure.side_by_side({"": partial(library.inverse_rate, samples[25], s)})[""]
+    return sum(x.endswith("backend_compile_duration") for x in events), seconds, 1e3 * again
 
 
 def largest(count):
@@ -120,14 +159,27 @@ def largest(count):
     return 1e3 * times[1], measure.peak_gigabytes()
 
 
-def main(quick: bool = False):
-    """Print the tables. With --quick, only one small row of each."""
+def main(quick: bool = False, against: Path | None = None):
+    """Print the tables.
+
+    Args:
+        quick: Only one small row of each.
+        against: The root of another checkout. Print only the tables that compare with it.
+    """
     measure.print_machine("skfolio")
     rows = ROWS[1:2] if quick else ROWS + OTHER_ROWS
-    heads = "inverse_rate", "rate", "kl_dro", "cgf"
-    row = measure.table("Seconds of the first call", "losses", "points", *heads)
-    for shape, count, _ in rows[:5:2]:
-        row(name(shape), count, *measure.in_new_process(first_calls, shape, count))
+    checkouts = {"this": None} | ({"other": against} if against else {})
+    row = measure.table("Seconds of the first call", "checkout", "losses", "points", *FIRST_CALLS)
+    for shape, count in rows[:2] + rows[4:5]:
+        for who, path in checkouts.items():
+            row(who, name(shape), count, *measure.in_new_process(first_calls, path, shape, count))
+    heads = "checkout", "compilations", "seconds", "a repeated call, ms"
+    row = measure.table("Eager inverse rate on 50 lengths from 1,000 to 2,000", *heads)
+    for who, path in checkouts.items():
+        row(who, *measure.in_new_process(many_lengths, path))
+    if against:
+        measure.in_new_process(against_checkout, rows, against)
+        return
     row = measure.table("Many losses", "losses", "points", "ms", "peak GB")
     row(
         name([count := 10**5 if quick else 10**7]), "1,000", *measure.in_new_process(largest, count)
