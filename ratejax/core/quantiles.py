@@ -46,7 +46,7 @@ def _split(sample: Sample, guess: Array) -> tuple[Array, Array, Array]:
     before, after = (lax.bitcast_convert_type(_mirrored(x), guess.dtype) for x in nearest)
     if sample.probs is None:
         return count.astype(guess.dtype) / sample.total, before, after
-    return sample.expect(over.astype(guess.dtype)), before, after
+    return sample.measure(over.astype(guess.dtype)), before, after
 
 
 def quantile(sample: Sample, share: Array, rough: bool = False) -> Array:

@@ -1,5 +1,6 @@
 """A weighted sample in the form that the solver reads."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -7,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-# On CPU a dot product is the fastest weighted sum, but it adds in sequence: long rows drift.
-_LONGEST_DOT = 1200
+# On CPU the fastest weighted sums add in sequence, so long rows would drift.
+_LONGEST_RUN = 1200
 FARTHEST = 2.0**30  # in ranges of the sample: a loss of no weight is drawn in to here
 
 
@@ -30,27 +31,42 @@ class Sample(NamedTuple):
 
     def expect(self, terms: Array) -> Array:
         """The weighted mean of one term per example."""
-        return weighted_sum(terms, self.probs) / self.total
+        return _sum(terms, self.probs, fixed=False) / self.total
+
+    def measure(self, terms: Array) -> Array:
+        """The same as `expect`, and faster, for terms and weights that carry no gradient."""
+        return _sum(terms, self.probs, fixed=True) / self.total
 
     def mean_above(self, value: Array) -> Array:
         """The mean minus `value`."""
         return (self.anchor - value) + self.residual
 
 
-def weighted_sum(terms: Array, weights: Array | None) -> Array:
+def _sum(terms: Array, weights: Array | None, fixed: bool) -> Array:
     """Σ terms·weights over one row, for weights that are not negative."""
-    if len(terms) <= _LONGEST_DOT:
-        return _short_sum(terms, jnp.ones(len(terms), terms.dtype) if weights is None else weights)
+    if len(terms) <= _LONGEST_RUN:
+        return _short_sum(terms, weights, fixed)
     if weights is None:
         return jnp.sum(terms)
-    # Under vmap XLA would make a dot product of a bare one, but not of one behind a select.
+    # Under vmap XLA would make a dot product of a bare product, but not of one behind a select.
     return jnp.sum(jnp.where(weights < 0, jnp.nan, terms * weights))
 
 
-@jax.jit
-def _short_sum(terms: Array, weights: Array) -> Array:
-    # Accelerators would round a product's inputs to TF32 or bfloat16.
-    return lax.platform_dependent(terms, weights, cpu=jnp.dot, default=lambda t, w: jnp.sum(t * w))
+@partial(jax.jit, static_argnums=2)
+def _short_sum(terms: Array, weights: Array | None, fixed: bool) -> Array:
+    weights = jnp.ones(len(terms), terms.dtype) if weights is None else weights
+    # Accelerators would round a dot product's inputs to TF32 or bfloat16.
+    cpu = _fused_dot if fixed else jnp.dot
+    return lax.platform_dependent(terms, weights, cpu=cpu, default=lambda t, w: jnp.sum(t * w))
+
+
+def _fused_dot(terms: Array, weights: Array) -> Array:
+    """XLA stores the terms of a plain sum, but adds them as it makes them if it reduces a pair."""
+    terms *= weights
+    bits = lax.bitcast_convert_type(terms, jnp.dtype(f"int{jnp.finfo(terms.dtype).bits}"))
+    zeros = terms.dtype.type(0), bits.dtype.type(0)
+    total, some = lax.reduce((terms, bits), zeros, lambda x, y: (x[0] + y[0], x[1] | y[1]), (0,))
+    return jnp.where(some == 0, 0, total)
 
 
 def divergence_limit(mass: Array, rest: Array) -> Array:
@@ -100,14 +116,15 @@ def summarise(losses: Array, weights: Array | None) -> Sample:
         actual = jnp.where(weights != 0, values, near)
 
     x, p = lax.stop_gradient((values, probs))
-    anchor = low + weighted_sum(x - low, p) / total
-    residual = weighted_sum(x - anchor, p) / total
+    weighted = partial(_sum, weights=p, fixed=True)
+    anchor = low + weighted(x - low) / total
+    residual = weighted(x - anchor) / total
 
     def limit(edge: Array) -> Array:
-        mass = weighted_sum((x == edge).astype(x.dtype), p)
+        mass = weighted((x == edge).astype(x.dtype))
         if p is None and len(x) <= 2**24:  # counts are exact
             return divergence_limit(mass, total - mass)
-        return divergence_limit(mass, weighted_sum((x != edge).astype(x.dtype), p))
+        return divergence_limit(mass, weighted((x != edge).astype(x.dtype)))
 
     limits = limit(low), limit(high)
     return Sample(values, probs, total, scale, low, high, anchor, residual, *limits, actual)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ratejax.core.exponentials import LOWEST_EXPONENT, remainders
-from ratejax.core.sample import Sample, weighted_sum
+from ratejax.core.sample import Sample
 
 Given = Literal["lam", "a", "s"]
 
@@ -87,30 +87,24 @@ class _Pass(NamedTuple):
         return (self.cgf + self.s) / self.lam
 
 
-def _heights(sample: Sample) -> Array:
-    """The weights times x - low. Summed with these, the terms of one moment give the next."""
-    return (sample.values - sample.low) * (1 if sample.probs is None else sample.probs)
-
-
-def _evaluate(sample: Sample, heights: Array, given: Given, guess: Solution, rough: bool) -> _Pass:
+def _evaluate(sample: Sample, given: Given, guess: Solution, rough: bool) -> _Pass:
     lam = guess.lam
     # A dual is exact from any safe centre. Only λ's last digits need a close one.
     pivot, offset = _centre(sample, given, lam) if rough else (guess.pivot, guess.offset)
     z = lam * ((pivot - sample.values) + offset)
     floored = jnp.maximum(z, LOWEST_EXPONENT)
     expm1, convex, entropy = remainders(z)
-    entropy = sample.expect(entropy)
+    entropy = sample.measure(entropy)
     squares = jnp.exp(floored) * floored**2
-    square, higher = sample.expect(squares), weighted_sum(squares, heights) / sample.total
-    cube = lam * (((pivot - sample.low) + offset) * square - higher)
+    square, cube = sample.measure(squares), sample.measure(squares * floored)
 
     # The mean of z is known. While it is small, leaving it out of the sum keeps J's digits.
     deficit = lam * (sample.mean_above(pivot) - offset)
     gentle = deficit < 0.5
-    excess = sample.expect(jnp.where(gentle, convex, expm1)) - jnp.where(gentle, deficit, 0)
+    excess = sample.measure(jnp.where(gentle, convex, expm1)) - jnp.where(gentle, deficit, 0)
     cgf = deficit + jnp.log1p(excess)
     if not rough:  # an outlier can make J dwarf s, and J's rounding would then shift the centre
-        excess = jnp.where(deficit <= 4 * entropy, excess, sample.expect(expm1))
+        excess = jnp.where(deficit <= 4 * entropy, excess, sample.measure(expm1))
 
     error = jnp.log1p(excess)
     tilted_z = (entropy + excess) / (1 + excess)
@@ -205,11 +199,11 @@ def _start_at(
     return _select(guess.converged, guess, guess._replace(lam=lam, pivot=pivot, offset=offset))
 
 
-def _first_guess(sample: Sample, heights: Array, given: Given, target: Array) -> Solution:
+def _first_guess(sample: Sample, given: Given, target: Array) -> Solution:
     """The Gaussian tilt, or the saturated one. Either is marked converged where it is exact."""
     eps = jnp.finfo(target.dtype).eps
-    squares = sample.mean_above(sample.values) ** 2
-    variance = sample.expect(squares)
+    depths = sample.mean_above(sample.values)
+    variance = sample.measure(depths**2)
     if given == "lam":
         lam, saturated = target, jnp.isinf(target)
     elif given == "s":
@@ -225,13 +219,13 @@ def _first_guess(sample: Sample, heights: Array, given: Given, target: Array) ->
     settled = ~(jnp.abs(lam) > eps) | ~(variance > 0)
     guess = Solution(lam, lam * a / 2, a, lam * a / 2, sample.anchor, offset, risk, settled)
     if given == "s":
-        depth = sample.mean_above(sample.low)
-        lean = lam * (weighted_sum(squares, heights) / (sample.total * variance) - depth) / 3
         # Toward a long tail the extreme alone reaches s sooner, at about this λ.
         odds = target * jnp.exp(sample.low_limit)
-        sooner = jnp.maximum(jnp.log(1 + 2 * jnp.sqrt(odds) + odds / 8), 1) / depth
-        later = lam * (1 + lean + lean**2 / 2)  # away from one, the third moment tells how late
-        lam = jnp.where(lean > 0, later, jnp.minimum(lam, sooner))
+        reach = jnp.log(1 + 2 * jnp.sqrt(odds) + odds / 8)
+        sooner = jnp.maximum(reach, 1) / sample.mean_above(sample.low)
+        # Away from one it takes longer, about as for a gamma distribution of the same skew.
+        lean = jnp.maximum(-lam * sample.measure(depths**3) / (3 * variance), 0)
+        lam = jnp.where(sooner < lam, sooner, lam * jnp.exp(jnp.minimum(lean + lean**2 / 4, 4)))
     guess = _start_at(sample, given, guess, lam)
 
     lam = target if given == "lam" else jnp.full_like(target, jnp.inf)
@@ -250,8 +244,7 @@ def solve(
     A `rough` solution has an exact dual (J for a given λ, a for s, s for a) and an approximate λ.
     The search starts at a `hint`, if there is one; a hint marked converged is returned as it is.
     """
-    heights = _heights(sample)
-    guess = _first_guess(sample, heights, given, target)
+    guess = _first_guess(sample, given, target)
     if hint is not None:
         margin = _HINT_ERROR * jnp.finfo(target.dtype).eps * hint.a
         # A hint's pivot is only as exact as the mean. Far from the centre, it would cost digits.
@@ -264,13 +257,13 @@ def solve(
     if given == "lam":
         # A closed form: one pass finds the centre, and one from there the last digits.
         for _ in range(1 if rough else 2):
-            seen = _evaluate(sample, heights, given, guess, rough)
+            seen = _evaluate(sample, given, guess, rough)
             tilt = _extrapolate(sample, given, target, seen, jnp.zeros_like(target), seen.centred)
             guess = _select(guess.converged, guess, tilt)
         return guess._replace(converged=jnp.ones_like(guess.converged))
 
     def advance(search: _Search) -> _Search:
-        seen = _evaluate(sample, heights, given, search.guess, rough)
+        seen = _evaluate(sample, given, search.guess, rough)
         step, done = _choose_step(sample, given, target, rough, seen, search)
         return _Search(
             _extrapolate(sample, given, target, seen, step, done),
