@@ -52,17 +52,17 @@ def check_curves(losses, weights=None, whole_tilt=True):
     [
         (np.float32, 100, "plain"),
         (np.float32, 10_000, "plain"),
-        (np.float32, 10_000, "padded"),
+        (np.float32, 10_000, "masked"),
         (np.float32, 10_000, "weighted"),
         (np.float64, 100, "weighted"),
         (np.float64, 30_000, "plain"),
     ],
 )
 def test_hard_samples(dtype, n, form, monkeypatch):
-    if form == "plain":  # as under jit
+    if form == "plain":  # as under jit; an eager call is padded, with a mask
         monkeypatch.setattr("ratejax.core.padding._MOST_PADDED", 0)
-    weighted = form == "weighted"
-    weights = np.random.default_rng(1).lognormal(0, 2, n).astype(dtype) if weighted else None
+    uneven = np.random.default_rng(1).lognormal(0, 2, n).astype(dtype)
+    weights = {"plain": None, "masked": np.ones(n, dtype), "weighted": uneven}[form]
     with jax.enable_x64(dtype is np.float64):
         for name in reference.SAMPLES:
             for sign in (1, -1):

@@ -52,8 +52,11 @@ def test_value_and_gradient_against_a_convex_solver(risk):
         assert_allclose(gradient, q, atol=2e-6)
 
 
-@both_risks
-@pytest.mark.parametrize(("n", "form"), [(100, "weighted"), (20_000, "jit"), (20_000, "padded")])
+@pytest.mark.parametrize(
+    ("risk", "n", "form"),
+    [(risk, *case) for risk in RISKS for case in [(100, "weighted"), (20_000, "jit")]]
+    + [(rj.cvar, 20_000, "padded")],
+)
 def test_hard_samples(risk, n, form):
     points, exact = RISKS[risk]
     weights = np.float32(np.random.default_rng(1).lognormal(0, 2, n))

@@ -117,9 +117,9 @@ def test_estimates_and_sketches_across_devices():
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize("way", ["auto", "shard_map"])
-def test_a_fixed_lam_has_no_loop_and_at_most_three_collectives(way):
-    transform = rj.inverse_rate_transform(lam=0.5, overlap=0.5)
+@pytest.mark.parametrize(("way", "given"), [("auto", "lam"), ("shard_map", "lam"), ("auto", "s")])
+def test_a_step_has_at_most_three_collectives(way, given):
+    transform = rj.inverse_rate_transform(**{given: 0.5}, overlap=0.5)
 
     def step(weights, batch, axis_name=None):
         loss = jax.value_and_grad(rj.transformed_loss(losses_of, transform), has_aux=True)
@@ -130,5 +130,5 @@ def test_a_fixed_lam_has_no_loop_and_at_most_three_collectives(way):
         step = jax.shard_map(partial(step, axis_name="data"), mesh=mesh(), **specs)
     batch = jax.device_put(BATCH, NamedSharding(mesh(), P("data")))
     program = jax.jit(step).lower(WEIGHTS, batch).compile().as_text()
-    assert " while(" not in program
+    assert program.count(" while(") == (given == "s")
     assert 1 <= len(re.findall(r" (all-[\w-]+|collective-[\w-]+|reduce-scatter)\(", program)) <= 3
