@@ -39,13 +39,14 @@ def tail_sign(tail: Tail) -> int:
     return 1 if tail == "lower" else -1
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+@partial(jax.jit, static_argnums=(0, 1, 2, 3, 4, 5))
 def _compiled(
     reading: _Reading,
     given: str,
     sign: int,
     axis: Axis,
     per: Per | None,
+    eager: bool,
     examples: Examples | Sketch,
     points: Array,
     grid: Grid | None,
@@ -55,10 +56,12 @@ def _compiled(
         examples = Examples(distances, examples.weights, None, origin)
     losses, weights, origin = example_rows(examples, axis, per)
     points = as_floats(points, given).astype(losses.dtype)
+    options: dict[str, Any] = {} if grid is None else {"grid": grid}
+    if eager and reading in (_risks, tilts.duals):  # no vmap will add points that share the bins
+        options["direct"] = True
 
     def one_row(row: Array, row_weights: Array | None, row_origin: Array) -> Any:
-        options = [] if grid is None else [grid]
-        result = reading(sign * row, row_weights, given, points.ravel(), *options)
+        result = reading(sign * row, row_weights, given, points.ravel(), **options)
         if reading in (_risks, thresholds.risks):  # the rest ignore a shift
             result = sign * result + row_origin
         return jax.tree.map(lambda x: x.reshape(points.shape + x.shape[1:]), result)
@@ -86,19 +89,25 @@ def estimate(
             raise TypeError(
                 "A sketch takes no `weights`, `where`, `axis` or `per`: pass them to rj.sketch."
             )
-        return compiled(losses, points, grid)
+        return compiled(False, losses, points, grid)
     examples = checked_losses(losses, weights, where, axis, per)
-    result = compiled(padded(examples, axis, per, others=(points, grid))[0], points, grid)
+    longer = padded(examples, axis, per, others=(points, grid))[0]
+    result = compiled(longer is not examples, longer, points, grid)
     if reading is tilts.weight_changes:
         return unpadded(result, np.size(examples.losses, examples_axis(axis)))
     return result
 
 
 def _risks(
-    losses: Array, weights: Array | None, given: Given, points: Array, grid: Grid | None = None
+    losses: Array,
+    weights: Array | None,
+    given: Given,
+    points: Array,
+    grid: Grid | None = None,
+    direct: bool = False,
 ) -> Array:
     if grid is None:
-        return tilts.risks(losses, weights, given, points)
+        return tilts.risks(losses, weights, given, points, direct)
     return tilts.mean(losses, weights) - grid_duals(losses, weights, given, points, grid)
 
 

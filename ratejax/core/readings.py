@@ -71,13 +71,19 @@ def _answers(sample: Sample, given: Given, targets: Array, need: Need, tilts: So
     return lax.while_loop(lambda state: state[0], again, state)[1]
 
 
-def read(sample: Sample, given: Given, targets: Array, need: Need) -> Solution:
-    """Solve at each of the 1-D `targets`. Fields that are not needed may be approximate."""
+def read(
+    sample: Sample, given: Given, targets: Array, need: Need, direct: bool = False
+) -> Solution:
+    """Solve at each of the 1-D `targets`. Fields that are not needed may be approximate.
+
+    A `direct` reading bins nothing at one or two targets, which takes less time to compile.
+    """
     fixed, points = jax.tree.map(lax.stop_gradient, (sample, targets))
     n, hints, answers = len(sample.values), None, None
     layout = layout_for(n if sample.probs is None else None, targets.dtype, given == "lam")
     # For a point or two, binning spares too few passes if λ is given or is to be exact.
-    if n > 3 * layout.size and (len(targets) > 2 or (given != "lam" and need != "all")):
+    direct = direct or given == "lam" or need == "all"
+    if n > 3 * layout.size and (len(targets) > 2 or not direct):
         tilts = _from_compressed(fixed, layout, given, points)
         hints = tilts._replace(converged=jnp.zeros_like(tilts.converged))
         if need != "all":

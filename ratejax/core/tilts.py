@@ -36,12 +36,17 @@ class Tilt(NamedTuple):
 
 
 def _solve(
-    losses: Array, weights: Array | None, given: Given, points: Array, need: Need
+    losses: Array,
+    weights: Array | None,
+    given: Given,
+    points: Array,
+    need: Need,
+    direct: bool = False,
 ) -> tuple[Sample, Solution, Array]:
     """The sample, its solutions, and a factor that is NaN for invalid input and else 1."""
     sample = summarise(losses, weights)
     unit = {"lam": sample.scale, "a": 1 / sample.scale, "s": 1}[given]
-    solution = read(sample, given, points * unit, need)
+    solution = read(sample, given, points * unit, need, direct)
     valid = jnp.isfinite(sample.residual) & (points >= (0 if given == "s" else -jnp.inf))
     return sample, solution, nan_unless(valid, losses.dtype)
 
@@ -68,9 +73,11 @@ def tilts(losses: Array, weights: Array | None, given: Given, points: Array) -> 
     return tilts_and_risks(losses, weights, given, points)[0]
 
 
-def duals(losses: Array, weights: Array | None, given: Given, points: Array) -> Array:
+def duals(
+    losses: Array, weights: Array | None, given: Given, points: Array, direct: bool = False
+) -> Array:
     """J at each λ, the rate at each a, or the inverse rate at each s."""
-    sample, tilt, validity = _solve(losses, weights, given, points, "dual")
+    sample, tilt, validity = _solve(losses, weights, given, points, "dual", direct)
     if given == "lam":
         return tilt.cgf * validity
     if given == "s":
@@ -80,9 +87,11 @@ def duals(losses: Array, weights: Array | None, given: Given, points: Array) -> 
     return jnp.where(points > largest * sample.scale, jnp.inf, tilt.s) * validity
 
 
-def risks(losses: Array, weights: Array | None, given: Given, points: Array) -> Array:
+def risks(
+    losses: Array, weights: Array | None, given: Given, points: Array, direct: bool = False
+) -> Array:
     """L - J/λ at each λ, or the tilted mean L - a at each s, with no cancellation against L."""
-    sample, tilt, validity = _solve(losses, weights, given, points, "risk")
+    sample, tilt, validity = _solve(losses, weights, given, points, "risk", direct)
     return tilt.risk * (validity * sample.scale)
 
 

@@ -52,3 +52,9 @@ def test_traced_and_placed_arrays_are_left_alone():
     assert "64]" not in str(jax.make_jaxpr(partial(rj.cgf, losses))(0.5))
     assert rj.cgf(jax.device_put(losses, device), 0.5).devices() == {device}
     assert jax.eval_shape(lambda: rj.implicit_weights(losses, lam=0.5)).shape == (5,)
+
+
+def test_one_point_of_a_long_sample_agrees_with_the_binned_curve():
+    losses, s = RNG.lognormal(size=3000).astype(np.float32), np.float32([0.01, 0.5, 3])
+    for estimate in rj.inverse_rate, rj.kl_dro:
+        assert_allclose([estimate(losses, x) for x in s], estimate(losses, s), rtol=1e-5)
