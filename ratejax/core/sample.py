@@ -9,7 +9,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 # On CPU the fastest weighted sums add in sequence, so long rows would drift.
-_LONGEST_RUN = 1200
+_LONGEST_DOT = 1200
+_LONGEST_FUSED = 700
 FARTHEST = 2.0**30  # in ranges of the sample: a loss of no weight is drawn in to here
 
 
@@ -44,7 +45,7 @@ class Sample(NamedTuple):
 
 def _sum(terms: Array, weights: Array | None, fixed: bool) -> Array:
     """Σ terms·weights over one row, for weights that are not negative."""
-    if len(terms) <= _LONGEST_RUN:
+    if len(terms) <= _LONGEST_DOT:
         return _short_sum(terms, weights, fixed)
     if weights is None:
         return jnp.sum(terms)
@@ -56,7 +57,7 @@ def _sum(terms: Array, weights: Array | None, fixed: bool) -> Array:
 def _short_sum(terms: Array, weights: Array | None, fixed: bool) -> Array:
     weights = jnp.ones(len(terms), terms.dtype) if weights is None else weights
     # Accelerators would round a dot product's inputs to TF32 or bfloat16.
-    cpu = _fused_dot if fixed else jnp.dot
+    cpu = _fused_dot if fixed and len(terms) <= _LONGEST_FUSED else jnp.dot
     return lax.platform_dependent(terms, weights, cpu=cpu, default=lambda t, w: jnp.sum(t * w))
 
 
