@@ -5,7 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from ratejax.core import tilts
 from ratejax.core.grid import Grid, checked_grid, grid_duals
@@ -30,15 +30,20 @@ from ratejax.objectives.batch import as_batch
 def split(weights: Array, overlap: Array) -> tuple[Array, Array]:
     """The weights of S₁ and S₂: the first and last max(1, ⌊n(1 + ρ)/2⌋) of n valid examples."""
     overlap = as_floats(overlap, "overlap")
-    rank = jnp.cumsum(weights != 0, dtype=jnp.int32)
+    # Given equal weights, XLA would spend seconds counting them as it compiles.
+    valid = lax.optimization_barrier(jnp.asarray(weights != 0, jnp.int32))
+    rank = jnp.cumsum(valid, dtype=jnp.int32)
     n = rank[-1]
     # 0.7 is stored as a little less, yet 0.7 of 10 examples is meant to be 7.
     shared = n.astype(overlap.dtype) * overlap
     slack = jnp.minimum(2 * jnp.finfo(overlap.dtype).eps * shared, 0.25)
     whole = jnp.where(jnp.ceil(shared) - shared <= slack, jnp.ceil(shared), jnp.floor(shared))
     size = jnp.maximum((n + whole.astype(jnp.int32)) // 2, 1)
-    before = rank - (weights != 0).astype(jnp.int32)  # so that a weight of 0 has a place too
-    return jnp.where(rank <= size, weights, 0), jnp.where(before >= n - size, weights, 0)
+    # The sets are cut at two positions, since XLA would redo the ranks for each sum that uses them.
+    # S₂ goes by the count before an example, so that a weight of 0 has a place too.
+    end, start = (jnp.sum(x, dtype=jnp.int32) for x in (rank <= size, rank - valid < n - size))
+    position = jnp.arange(len(valid), dtype=jnp.int32)
+    return jnp.where(position < end, weights, 0), jnp.where(position >= start, weights, 0)
 
 
 def regularized(
