@@ -75,7 +75,7 @@ def test_infinite_lam_gives_the_extremes():
     assert_array_equal(rj.cgf(X, [-np.inf, np.inf]), np.inf)
 
 
-@pytest.mark.parametrize("n", [1, 4, 5000])
+@pytest.mark.parametrize("n", [1, 3, 4096])  # one is padded, and one binned
 def test_constant_losses(n):
     losses = jnp.full(n, 0.3)
     value, gradient = jax.value_and_grad(rj.inverse_rate)(losses, 0.1)
