@@ -30,8 +30,9 @@ from ratejax.objectives.batch import as_batch
 def split(weights: Array, overlap: Array) -> tuple[Array, Array]:
     """The weights of S₁ and S₂: the first and last max(1, ⌊n(1 + ρ)/2⌋) of n valid examples."""
     overlap = as_floats(overlap, "overlap")
-    # Given equal weights, XLA would spend seconds counting them as it compiles.
-    valid = lax.optimization_barrier(jnp.asarray(weights != 0, jnp.int32))
+    valid = jnp.asarray(weights != 0, jnp.int32)
+    if len(valid) > 2**14:  # if they are constant, XLA would count them for seconds as it compiles
+        valid = lax.optimization_barrier(valid)
     rank = jnp.cumsum(valid, dtype=jnp.int32)
     n = rank[-1]
     # 0.7 is stored as a little less, yet 0.7 of 10 examples is meant to be 7.
