@@ -39,9 +39,9 @@ def with_stock_layers(model, dtype):
     return nnx.Sequential(*(pool if x is layers.max_pool else x for x in model.layers))
 
 
-def trainer(model, images, labels, batches, accelerated):
+def trainer(model, images, labels, batches, accelerated, bfloat16):
     """A function that trains on all `batches`. It has no augmentation to pay for."""
-    model = with_stock_layers(model, jnp.bfloat16 if accelerated else jnp.float32)
+    model = with_stock_layers(model, jnp.bfloat16 if bfloat16 else jnp.float32)
     sgd = optax.chain(optax.add_decayed_weights(5e-4), optax.sgd(0.1, 0.9, nesterov=True))
     optimizer = nnx.Optimizer(model, sgd, wrt=nnx.Param)
     images, labels = jax.device_put((images, labels))

@@ -82,7 +82,7 @@ def translate(x):
     return _FUNCTIONS[x]()
 
 
-def trainer(model, images, labels, batches, accelerated, compile_mode=None):
+def trainer(model, images, labels, batches, accelerated, bfloat16, compile_mode=None):
     """A function that trains on all `batches`. It has no augmentation to pay for."""
     device = "cuda" if accelerated else "cpu"
     torch.backends.cudnn.benchmark = True
@@ -92,7 +92,7 @@ def trainer(model, images, labels, batches, accelerated, compile_mode=None):
     labels, batches = labels.long(), batches.long()
 
     def loss(indices):
-        with torch.autocast(device, torch.bfloat16, enabled=accelerated):
+        with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
             logits = network(images[indices].permute(0, 3, 1, 2) / 64 - 2)
             return nn.functional.cross_entropy(logits, labels[indices])
 

@@ -1,25 +1,35 @@
-"""Training speed, compile time and peak memory, against plain Flax and PyTorch."""
+"""Training speed, compile time and peak memory, against plain Flax, PyTorch and another checkout.
+
+ratejax is imported inside the functions, so that a contender's process can load another one.
+"""
 
 import importlib
+import runpy
 import statistics
+import sys
+from pathlib import Path
 
 import jax
 import measure
 import numpy as np
 import tyro
-from flax import nnx
 
-from ratejax.data import Dataset, Split
-from ratejax.models import create
-from ratejax.training import RunConfig, keep_freed_memory, loop
-from ratejax.training.assembly import assemble
-from ratejax.training.devices import DeviceData
-
-FAMILIES = "resnet20", "vgg11_bn", "mobilenetv2_x0_5", "shufflenetv2_x0_5", "repvgg_a0"
+CONTENDERS = (
+    "ratejax",
+    "PyTorch",
+    "PyTorch, our allocator",
+    "ratejax, bfloat16",
+    "PyTorch, bfloat16",
+)
 
 
 def ratejax_trainer(name, images, labels, batch_size, replicas=1, **settings):
     """A function that trains an epoch, as `ratejax train` does, with crops and flips."""
+    from ratejax.data import Dataset, Split
+    from ratejax.training import RunConfig, loop
+    from ratejax.training.assembly import assemble
+    from ratejax.training.devices import DeviceData
+
     data = DeviceData(Dataset({"train": Split(images, labels)}, 10), jax.devices()[:1])
     options = {"augmentation": "crop-flip", "model": name, "batch_size": batch_size, **settings}
     trainers = [assemble(RunConfig(seed=seed, **options), data) for seed in range(replicas)]
@@ -32,24 +42,39 @@ def random_examples(count):
     return images, rng.integers(10, size=count, dtype=np.int32)
 
 
-def contender(who, name, batch_size, steps, accelerated):
+def peer_trainer(who, name, images, labels, batch_size, accelerated):
+    from flax import nnx
+
+    from ratejax.models import create
+
+    peer = importlib.import_module("plain_torch" if "PyTorch" in who else "plain_flax")
+    model = create(name, num_classes=10, rngs=nnx.Rngs(0))
+    batches = np.arange(len(labels), dtype=np.int32).reshape(-1, batch_size)
+    mode = {"compile_mode": "reduce-overhead"} if "compiled" in who else {}
+    bfloat16 = accelerated or "bfloat16" in who
+    return peer.trainer(model, images, labels, batches, accelerated, bfloat16, **mode)
+
+
+def contender(who, checkout, name, batch_size, steps, accelerated):
     """Images a second, seconds of compiling, and peak gigabytes."""
+    sys.path.insert(0, str(checkout))
+    from ratejax.training import keep_freed_memory
+
+    ours = who.startswith("ratejax")
     if who.startswith("PyTorch"):
         jax.config.update("jax_platforms", "cpu")
-    if who in ("ratejax", "ratejax, 8 under vmap") or who.endswith("our allocator"):
+    if (ours and "default allocator" not in who) or "our allocator" in who:
         keep_freed_memory()
     images, labels = random_examples(steps * batch_size)
-    replicas = 8 if who.endswith("vmap") else 1
-    if who.startswith("ratejax"):
-        epoch = ratejax_trainer(name, images, labels, batch_size, replicas)
+    replicas = 8 if "vmap" in who else 1
+    if ours:
+        build = runpy.run_path(str(checkout / "benchmarks/training.py"))["ratejax_trainer"]
+        settings = {"precision": "bfloat16"} if "bfloat16" in who else {}
+        epoch = build(name, images, labels, batch_size, replicas, **settings)
     else:
-        peer = importlib.import_module("plain_torch" if "PyTorch" in who else "plain_flax")
-        model = create(name, num_classes=10, rngs=nnx.Rngs(0))
-        batches = np.arange(len(labels), dtype=np.int32).reshape(steps, -1)
-        mode = {"compile_mode": "reduce-overhead"} if who.endswith("compiled") else {}
-        epoch = peer.trainer(model, images, labels, batches, accelerated, **mode)
+        epoch = peer_trainer(who, name, images, labels, batch_size, accelerated)
     first, later = measure.seconds(epoch), []
-    while len(later) < 5 and sum(later) < 8:
+    while len(later) < 3 or (len(later) < 25 and sum(later) < 3):
         later.append(measure.seconds(epoch))
     if who.startswith("PyTorch") and accelerated:
         peak = importlib.import_module("torch").cuda.max_memory_allocated() / 1e9
@@ -64,8 +89,9 @@ def on_accelerator():
 
 
 def main(
-    models: tuple[str, ...] = FAMILIES,
-    contenders: tuple[str, ...] = ("ratejax", "plain Flax", "PyTorch"),
+    models: tuple[str, ...] = ("resnet20", "small_cnn"),
+    contenders: tuple[str, ...] = CONTENDERS,
+    against: Path | None = None,
     batch_size: int = 256,
     steps: int | None = None,
 ):
@@ -73,18 +99,31 @@ def main(
 
     Args:
         models: The models to time.
-        contenders: Besides the defaults: "ratejax, default allocator", "ratejax, 8 under vmap",
-            "plain Flax, our allocator", "PyTorch, our allocator" and "PyTorch, compiled".
+        contenders: "ratejax", "plain Flax" or "PyTorch", each perhaps with ", bfloat16", which
+            accelerators always use. ratejax also takes ", default allocator" and ", 8 under vmap",
+            the others ", our allocator", and PyTorch ", compiled".
+        against: The folder of another checkout of ratejax, to time beside this one.
         batch_size: Images a step.
         steps: Steps in each timing; by default 1 on a CPU and 195, an epoch of CIFAR, elsewhere.
     """
+    entries = [(who, Path(__file__).parent.parent) for who in contenders]
+    if against:
+        if not (against / "benchmarks/training.py").is_file():
+            sys.exit(f"{against} is no checkout of ratejax: it lacks benchmarks/training.py.")
+        entries.insert(1, ("ratejax, other checkout", against.resolve()))
     measure.print_machine("flax", "torch")
     accelerated = measure.in_new_process(on_accelerator)
     sizes = batch_size, steps or (195 if accelerated else 1)
-    row = measure.table("Training", "model", "trainer", "images/s", "compile, s", "peak GB")
+    columns = "images/s", "first row ÷ this", "compile, s", "peak GB"
+    row = measure.table("Training", "model", "trainer", *columns)
     for name in models:
-        for who in contenders:
-            row(name, who, *measure.in_new_process(contender, who, name, *sizes, accelerated))
+        speeds = []
+        for who, checkout in entries:
+            speed, *rest = measure.in_new_process(
+                contender, who, checkout, name, *sizes, accelerated
+            )
+            speeds.append(speed)
+            row(name, who, speed, speeds[0] / speed, *rest)
 
 
 if __name__ == "__main__":
