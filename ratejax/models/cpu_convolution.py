@@ -35,12 +35,15 @@ def convolve(x: Array, kernel: Array, stride: int, padding: int) -> Array:
         return stock(x, kernel, stride, padding)
     if kernel.shape[2] != x.shape[-1]:
         return _depthwise(x, kernel, stride, padding)
-    # Fused into a convolution's copies, the layers around it would be computed several times over,
-    # and out of order.
-    x = lax.optimization_barrier(x)
+    dtype, wide = x.dtype, jnp.promote_types(x.dtype, jnp.float32)  # bfloat16 is slower here
+    # Without barriers, XLA fuses the layers on either side into the copies below, which then
+    # compute them several times over.
+    x, kernel = lax.optimization_barrier(x.astype(wide)), kernel.astype(wide)
     if (len(kernel), stride, padding) == (3, 1, 1) and saves_time(x.shape, kernel.shape[-1]):
-        return lax.optimization_barrier(winograd(x, kernel))
-    return lax.optimization_barrier(_dense(x, kernel, stride, padding))
+        y = winograd(x, kernel)
+    else:
+        y = _dense(x, kernel, stride, padding)
+    return lax.optimization_barrier(y).astype(dtype)
 
 
 def _shifts(x: Array, size: int, stride: int, padding: int, axis: int) -> list[Array]:
@@ -73,15 +76,18 @@ def _side_by_side(x: Array, kernel: Array, padding: int, pixels: int) -> Array:
     return y.reshape(*y.shape[:2], pixels * y.shape[2], kernel.shape[-1])
 
 
-def _forward(x: Array, kernel: Array, stride: int, padding: int) -> Array:
+def _pixels_at_once(width: int, kernel: Array, padding: int) -> int:
+    """How many output pixels fill XLA's fast kernel, which more than 16 channels do alone."""
     size, _, inputs, outputs = kernel.shape
-    if size > 1 and min(x.shape[1:3]) >= size:
-        pixels, width = (
-            4 if inputs <= 4 and outputs == 16 else 2,
-            x.shape[2] + 2 * padding - size + 1,
-        )
-        narrow = outputs <= (32 if inputs <= 4 else 16) and inputs <= 16
-        if narrow and stride == 1 and width % pixels == 0 and x.shape[2] >= size + pixels:
+    pixels = 4 if inputs <= 4 and outputs == 16 else 2
+    narrow = inputs <= 16 and outputs <= (32 if inputs <= 4 else 16)
+    fits = width >= size + pixels and (width + 2 * padding - size + 1) % pixels == 0
+    return pixels if narrow and fits else 1
+
+
+def _forward(x: Array, kernel: Array, stride: int, padding: int) -> Array:
+    if len(kernel) > 1 and min(x.shape[1:3]) >= len(kernel):
+        if stride == 1 and (pixels := _pixels_at_once(x.shape[2], kernel, padding)) > 1:
             return _side_by_side(x, kernel, padding, pixels)
         return stock(x, kernel, stride, padding)
     patches = jnp.concatenate(_taps(x, len(kernel), stride, padding), axis=-1)

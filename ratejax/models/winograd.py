@@ -78,14 +78,16 @@ def _backward(saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
     return x_gradient, gradient.reshape(3, 3, *kernel.shape[2:])
 
 
-_convolve = jax.custom_vjp(lambda x, kernel: _forward(x, kernel)[0])
-_convolve.defvjp(_forward, _backward)
-
-
+@jax.custom_vjp
 def winograd(x: Array, kernel: Array) -> Array:
-    """NHWC images convolved with a 3×3 HWIO kernel, at stride 1 and padded by 1."""
-    wide = jnp.promote_types(x.dtype, jnp.float32)  # the bases would magnify bfloat16's rounding
-    return _convolve(x.astype(wide), kernel.astype(wide)).astype(x.dtype)
+    """NHWC images convolved with a 3×3 HWIO kernel, at stride 1 and padded by 1.
+
+    It needs float32 or wider, as its bases magnify rounding.
+    """
+    return _forward(x, kernel)[0]
+
+
+winograd.defvjp(_forward, _backward)
 
 
 def saves_time(shape: tuple[int, ...], outputs: int) -> bool:

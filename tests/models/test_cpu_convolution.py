@@ -66,9 +66,10 @@ def test_only_one_device_loops_over_the_batch(devices, loops, monkeypatch):
     assert ("stablehlo.while" in gradient.lower(w).as_text()) == loops
 
 
-def test_winograd_rounds_bfloat16_once_and_maps_over_kernels():
+def test_winograd_rounds_bfloat16_once_and_maps_over_kernels(monkeypatch):
+    monkeypatch.setattr(cpu_convolution, "saves_time", lambda *_: True)
     x, w = (jnp.bfloat16(RNG.normal(1, size=s)) for s in ((2, 5, 6, 8), (2, 3, 3, 8, 4)))
-    got = jax.jit(jax.vmap(winograd.winograd, (None, 0)))(x, w)
+    got = jax.jit(jax.vmap(lambda w: cpu_convolution.convolve(x, w, 1, 1)))(w)
     exact = cpu_convolution.stock(np.float32(x), np.float32(w)[1], 1, 1)
     assert got.dtype == jnp.bfloat16
     assert_allclose(np.float32(got)[1], exact, rtol=2**-8)
