@@ -139,13 +139,13 @@ def first_calls(checkout, shape, count):
     return [measure.seconds(f, losses, s) for f in (*functions, lambda x, s: library.tilt(x, s=s))]
 
 
-def many_lengths(checkout):
+def many_lengths():
     """The compilations and seconds of eager calls on 50 lengths, and the ms of one more."""
-    library, (losses, s), events = ratejax_at(checkout), inputs(2000, 1), []
+    (losses, s), events = inputs(2000, 1), []
     samples = jax.device_put([losses[:n] for n in np.linspace(1000, 2000, 50, dtype=int)])
     jax.monitoring.register_event_duration_secs_listener(lambda x, *_, **__: events.append(x))
-    seconds = sum(measure.seconds(library.inverse_rate, x, s) for x in samples)
-    again = measure.side_by_side({"": partial(library.inverse_rate, samples[25], s)})[""]
+    seconds = sum(measure.seconds(rj.inverse_rate, x, s) for x in samples)
+    again = measure.side_by_side({"": partial(rj.inverse_rate, samples[25], s)})[""]
     return sum(x.endswith("backend_compile_duration") for x in events), seconds, 1e3 * again
 
 
@@ -164,19 +164,18 @@ def main(quick: bool = False, against: Path | None = None):
 
     Args:
         quick: Only one small row of each.
-        against: The root of another checkout. Print only the tables that compare with it.
+        against: The root of another checkout. Compare with it, and not with the peers.
     """
     measure.print_machine("skfolio")
     rows = ROWS[1:2] if quick else ROWS + OTHER_ROWS
     checkouts = {"this": None} | ({"other": against} if against else {})
     row = measure.table("Seconds of the first call", "checkout", "losses", "points", *FIRST_CALLS)
-    for shape, count in rows[:2] + rows[4:5]:
+    for shape, count in ROWS[1:2] if quick else ROWS[1::3]:
         for who, path in checkouts.items():
             row(who, name(shape), count, *measure.in_new_process(first_calls, path, shape, count))
-    heads = "checkout", "compilations", "seconds", "a repeated call, ms"
+    heads = "compilations", "seconds", "a repeated call, ms"
     row = measure.table("Eager inverse rate on 50 lengths from 1,000 to 2,000", *heads)
-    for who, path in checkouts.items():
-        row(who, *measure.in_new_process(many_lengths, path))
+    row(*measure.in_new_process(many_lengths))
     if against:
         measure.in_new_process(against_checkout, rows, against)
         return
