@@ -101,7 +101,7 @@ def _in_first_units(
         )
     data = copy.copy(data)
     data.description = data.description | units
-    statistics = {name: np.float32(x) for name, x in units.items()}
+    statistics = {name: np.array(x, np.float32) for name, x in units.items()}
     data.examples = data.examples._replace(**replicate(data.mesh, statistics))
     return data
 
