@@ -16,7 +16,12 @@ NOTEBOOKS = {x.name: x for x in sorted(ROOT.glob("notebooks/*.ipynb"))}
 SMALL = {"EPOCHS": 1, "DRAWS": 5000, "STEPS": 5, "SEEDS": 2}
 SMALL |= {"WIDTHS": [8], "LONG": 2, "SHORT": 1}
 
-pytestmark = pytest.mark.optimized
+
+
+def marked(notebook):
+    """Convolutions need tuned code. The other notebooks compile sooner without."""
+    convolves = b"small_cnn" in NOTEBOOKS[notebook].read_bytes()
+    return pytest.param(notebook, marks=[pytest.mark.optimized] * convolves)
 
 
 def examples(page):
@@ -38,7 +43,7 @@ def test_examples_run(page, names):
     assert "rj" in names
 
 
-@pytest.mark.parametrize("notebook", NOTEBOOKS)
+@pytest.mark.parametrize("notebook", [marked(x) for x in NOTEBOOKS])
 def test_notebooks_run_at_a_small_size(notebook, names):
     cells = json.loads(NOTEBOOKS[notebook].read_bytes())["cells"]
     data, sizes, *rest = ("".join(x["source"]) for x in cells if x["cell_type"] == "code")

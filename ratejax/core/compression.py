@@ -127,10 +127,13 @@ def _moments(sample: Sample, bins: _Bins, centres: Array, finest: Array) -> Arra
         values = lax.dynamic_slice_in_dim(sample.values, start, block)
         lengths = -sample.mean_above(values), values - sample.low, sample.high - values
         distance, from_low, from_high = (length * (1 / finest) for length in lengths)
-        index = bins.locate(distance, from_low, from_high)
-        centre = centres.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        row = index + count * lax.div(position, jnp.int32(run))
-        shift = ((lengths[0] - centre) * (1 / _UNIT))[:, None]
+        row = bins.locate(distance, from_low, from_high) + count * lax.div(position, jnp.int32(run))
+        centre = (
+            jnp.tile(centres * (1 / _UNIT), runs)
+            .at[row]
+            .get(mode="promise_in_bounds", wrap_negative_indices=False)
+        )
+        shift = (lengths[0] * (1 / _UNIT) - centre)[:, None]
         terms = jnp.where(power % 2 == 1, shift, 1) * jnp.where(power > 1, shift * shift, 1)
         if sample.probs is not None:
             terms *= lax.dynamic_slice_in_dim(sample.probs, start, block)[:, None]
