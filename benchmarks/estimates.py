@@ -57,12 +57,10 @@ def against_peers(rows):
     ours = jax.jit(rj.inverse_rate)
     for shape, count in rows:
         (skfolio, picks), arrays = peer(*inputs(shape, count)), jax.device_put(inputs(shape, count))
-        calls = {
-            "ours": partial(ours, *arrays),
-            "peer": skfolio,
-            "grid": partial(plain_grid, *arrays),
-        }
-        ms = {who: 1e3 * x for who, x in measure.side_by_side(calls, budget=0.6).items()}
+        times = measure.side_by_side({"ours": partial(ours, *arrays), "peer": skfolio}, budget=0.6)
+        # The call after the grid's would pay for returning its gigabytes.
+        times |= measure.side_by_side({"grid": partial(plain_grid, *arrays)})
+        ms = {who: 1e3 * x for who, x in times.items()}
         result = np.ravel(ours(*arrays))
         ms["peer"] *= len(result) / len(picks)
         error = f"{np.abs(result[picks] / skfolio() - 1).max():.0e}"

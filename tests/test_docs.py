@@ -17,7 +17,6 @@ SMALL = {"EPOCHS": 1, "DRAWS": 5000, "STEPS": 5, "SEEDS": 2}
 SMALL |= {"WIDTHS": [8], "LONG": 2, "SHORT": 1}
 
 
-
 def marked(notebook):
     """Convolutions need tuned code. The other notebooks compile sooner without."""
     convolves = b"small_cnn" in NOTEBOOKS[notebook].read_bytes()
