@@ -220,6 +220,12 @@ def complexity(parameters: Values, n: Values, levels: Values, delta: Values) -> 
     return (size - jnp.log(checked_number(delta, "delta", 1e-37, 1))) / checked_number(n, "n", 1)
 
 
+def require_one_train_loss(train_loss: Values) -> None:
+    """Refuse the training losses where their mean is due."""
+    if shape := jnp.shape(as_array(train_loss)):
+        raise ValueError(f"`train_loss` has shape {shape}. Pass its mean, or use vmap.")
+
+
 def pac_chernoff(
     losses: Losses,
     train_loss: Values,
@@ -253,8 +259,7 @@ def pac_chernoff(
         Masegosa and Ortega (2025), Theorem 1 and Proposition 2.
     """
     train_loss = as_floats(as_array(train_loss), "train_loss")
-    if train_loss.ndim:
-        raise ValueError(f"`train_loss` has shape {train_loss.shape}. Pass its mean, or use vmap.")
+    require_one_train_loss(train_loss)
     s = complexity(parameters, n, levels, delta)
     found = tilt(losses, s=s)
     if found.a.shape != s.shape:

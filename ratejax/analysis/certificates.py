@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from ratejax.analysis.bernoulli import largest_shift
 from ratejax.analysis.gaffke import mean_bound
-from ratejax.analysis.grouping import numbered, upward_means
+from ratejax.analysis.grouping import numbered, require_ids, upward_means
 from ratejax.analysis.rounding import raised
 from ratejax.analysis.shifts import CVAR, KL_DRO, pilot_of, shifted_bound, thinned
 from ratejax.analysis.tallies import Tally
@@ -31,8 +31,8 @@ from ratejax.core.inputs import (
     nan_unless,
     over_rows,
     unmasked,
-    will_be_narrowed,
 )
+from ratejax.core.narrowing import will_be_narrowed
 from ratejax.core.sketches import Sketch
 
 Risk = Literal["mean", "kl_dro", "cvar"]
@@ -198,9 +198,7 @@ def _checked_groups(groups: Any, kept: Any, shape: tuple[int, ...], axis: int | 
     ranks, size = numbered(groups)
     ranks = aligned(ranks, "groups", shape, axis)
     if not isinstance(ranks, Tracer) and not isinstance(kept, Tracer):
-        missing = ranks < 0 if kept is None else (ranks < 0) & np.asarray(kept)
-        if missing.any():
-            raise ValueError("A loss has no id in `groups`. Give it one of its own, or mask it.")
+        require_ids(ranks, kept)
     return ranks, size
 
 

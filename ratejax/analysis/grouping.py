@@ -32,6 +32,13 @@ def numbered(groups: Any) -> tuple[Any, int]:
     return ranks, 1 << len(distinct).bit_length()
 
 
+def require_ids(ranks: Any, kept: Any = None) -> None:
+    """Refuse a loss that counts, but that `numbered` left without a group."""
+    missing = ranks < 0 if kept is None else (ranks < 0) & np.asarray(kept)
+    if missing.any():
+        raise ValueError("A loss has no id in `groups`. Give it one of its own, or mask it.")
+
+
 def upward_means(losses: Array, kept: Array, ranks: Array, size: int) -> tuple[Array, Array]:
     """The mean of each group's kept losses, and whether it has any.
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax.core import Tracer
 
 from ratejax.analysis.bounds import Losses
-from ratejax.analysis.grouping import numbered
+from ratejax.analysis.grouping import numbered, require_ids
 from ratejax.analysis.influence import Pool
 from ratejax.analysis.units import Units, units_of
 from ratejax.core.inputs import as_array
@@ -94,8 +94,8 @@ def held_out(losses: Losses, groups: Any) -> HeldOut:
             "its group, or pass np.arange(n) if they are independent. Two samples of other sizes "
             "take groups=(ids, other_ids)."
         )
-    if isinstance(groups, np.ndarray) and groups.min() < 0:
-        raise ValueError("A loss has no id in `groups`. Give it one of its own, or mask it.")
+    if isinstance(groups, np.ndarray):
+        require_ids(groups)
     return HeldOut(sample, groups)
 
 

@@ -18,6 +18,7 @@ from ratejax.core.readings import read
 from ratejax.core.sample import summarise
 from ratejax.core.solver import Given, solve
 
+LEVEL = 0.95  # of the bands in figures and reports
 LEAST_EFFECTIVE_SIZE = 50
 _PER_DIVERGENCE = 80.0  # a tilt that rests on few losses falls short, by about s over their number
 LONGEST_SHORT = 2**15
@@ -240,7 +241,7 @@ def curve(pool: Pool, s: np.ndarray, upper: bool, length: int = 0) -> Curve:
     limit, edge = float(np.log(pool.n / pool.ties[int(upper)])), pool.extremes[int(upper), -1]
     saturated = np.isinf(found.lams) | (s >= limit)
     moved = np.where(saturated, -edge, ratio(found.cgf + s, np.where(saturated, 1, found.lams)))
-    heavy = margins(found.influence, 0.95)[1] == Doubt.HEAVY_TAIL
+    heavy = margins(found.influence, LEVEL)[1] == Doubt.HEAVY_TAIL
     return Curve(s, pool.mean - moved if upper else moved, limit, *found, heavy)
 
 
@@ -248,9 +249,11 @@ def dependent(pool: Pool) -> bool:
     """Whether stretches of rows vary more than independent rows would, but for a chance of 1e-4."""
     from scipy.special import chdtri
 
+    if not pool.ordered:
+        return False
     sums, total = pool.sums(pool.values), pool.sums(pool.values**2).sum()
     counts = (len(sums) // 4**power for power in range(5))
-    return pool.ordered and any(
+    return any(
         intervals.block_variance(sums, x) * (x - 1) > total * chdtri(x - 1, 2e-5)
         for x in counts
         if x >= intervals.LEAST_GROUPS

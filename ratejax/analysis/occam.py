@@ -5,14 +5,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from ratejax.analysis.bernoulli import largest_mean
-from ratejax.analysis.bounds import Losses, checked_number, complexity, mean_loss
+from ratejax.analysis.bounds import (
+    Losses,
+    checked_number,
+    complexity,
+    mean_loss,
+    require_one_train_loss,
+)
 from ratejax.core.estimates import tilt
 from ratejax.core.inputs import Values, as_array, check_range
 
 
 def _checked_train_loss(train_loss: Values, low: float, high: float, remedy: str = "") -> Array:
-    if shape := jnp.shape(as_array(train_loss)):
-        raise ValueError(f"`train_loss` has shape {shape}. Pass its mean, or use vmap.")
+    require_one_train_loss(train_loss)
     check_range(as_array(train_loss), "train_loss", low, high, remedy)
     return checked_number(train_loss, "train_loss", low, high)
 

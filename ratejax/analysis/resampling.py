@@ -14,7 +14,7 @@ from ratejax.analysis.held_out import pooled
 from ratejax.analysis.influence import Influence, tail_length
 from ratejax.analysis.intervals import Doubt, Spread, ratio
 from ratejax.analysis.units import MOST_UNITS, unit_of_row, units_of
-from ratejax.core.inputs import will_be_narrowed
+from ratejax.core.narrowing import will_be_narrowed
 from ratejax.core.sketches import Sketch
 
 Curve = Callable[[Any, Any], Array]

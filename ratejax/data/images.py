@@ -58,8 +58,9 @@ def _images_under(folder: Path) -> list[Path]:
 
 def files_in(folder: Path) -> Files:
     """The images in `folder/CLASS` or in `folder/SPLIT/CLASS`; nothing if there are none."""
-    named = [x for x in _subfolders(folder) if x.name.lower() in SPLIT_NAMES]
-    if 2 * len(named) < len(_subfolders(folder)) and not any(map(_subfolders, named)):
+    inside = _subfolders(folder)
+    named = [x for x in inside if x.name.lower() in SPLIT_NAMES]
+    if 2 * len(named) < len(inside) and not any(map(_subfolders, named)):
         named = []  # classes that happen to have such names, as CIFAR-100's train
     splits = {SPLIT_NAMES[x.name.lower()]: x for x in named}
     if splits and ("train" not in splits or len(splits) < len(named)):
@@ -73,7 +74,7 @@ def files_in(folder: Path) -> Files:
     if bare := [str(root) for split, root in splits.items() if not files[split]]:
         raise ValueError(f"{bare[0]} has no subfolders of images. Sort them by class, or move it.")
     # A split under another name would be taken for a class, or be replaced by a share of train.
-    below = {x: {y.name for y in _subfolders(x)} for x in _subfolders(folder)}
+    below = {x: {y.name for y in _subfolders(x)} for x in inside}
     classes = below.get(splits.get("train"), next(iter(below.values()), set()))  # pyright: ignore
     alike = [
         x.name

@@ -8,7 +8,7 @@ import numpy as np
 
 from ratejax.analysis import comparisons, influence
 from ratejax.analysis.bounds import PacChernoff, complexity, pac_record
-from ratejax.analysis.influence import Curve, Pool
+from ratejax.analysis.influence import LEVEL, Curve, Pool
 from ratejax.analysis.intervals import REASONS
 from ratejax.analysis.smoothness import DIVERGENCES, smoothest, smoothness_bound
 from ratejax.core.inputs import check_range
@@ -18,7 +18,6 @@ from ratejax.evaluation.candidates import Candidate
 
 Findings = dict[str, dict[str, Any]]
 
-LEVEL = 0.95
 _MANY_LOSSES = 100_000
 _MEAN, _TAIL = len(DIVERGENCES), len(DIVERGENCES) + 1  # points that follow the upper curve's own
 _OPPOSITE = {"smoother": "rougher", "rougher": "smoother", "cannot tell": "cannot tell"}

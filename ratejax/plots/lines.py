@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ratejax.analysis import influence
-from ratejax.analysis.influence import Curve, Pool
+from ratejax.analysis.influence import LEVEL, Curve, Pool
 from ratejax.plots.style import GREY, as_text
 
 Kind = Literal["cgf", "rate", "inverse_rate", "kl_dro"]
@@ -19,7 +19,6 @@ LABELS: dict[Kind, tuple[str, str]] = {
     "kl_dro": ("divergence s", "worst mean loss within KL s"),
 }
 _S_RANGE = 1e-3, 50
-_LEVEL = 0.95
 
 
 def _in_s(ax: Axes, mirrored: bool) -> None:
@@ -51,7 +50,7 @@ def draw_over_s(
     line = plot([*s, curve.limit], [*curve.estimate[shown], end], label=as_text(label), **style)
     colour = {"color": line.get_color()}
     if banded:
-        low, high, _ = (x[shown] for x in curve.band(_LEVEL, floor))
+        low, high, _ = (x[shown] for x in curve.band(LEVEL, floor))
         fill = ax.fill_betweenx if kind == "rate" else ax.fill_between
         fill(s, low, high, alpha=0.25, linewidth=0, **colour)
     beyond = [max(curve.limit, _S_RANGE[0]), _S_RANGE[1]]
@@ -68,7 +67,7 @@ def draw_cgf(
     last = max(np.count_nonzero(found.effective_size >= 1.05 * pool.ties[0]), 1)
     (line,) = ax.plot(lams[:last], found.cgf[:last], label=as_text(label), **style)
     if banded:
-        below, above = influence.margins(found.influence.times(lams), _LEVEL)[0]
+        below, above = influence.margins(found.influence.times(lams), LEVEL)[0]
         ends = np.maximum(found.cgf - below, 0), found.cgf + above
         ax.fill_between(lams, *ends, color=line.get_color(), alpha=0.25, lw=0)
     if last < len(lams):
