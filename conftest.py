@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from hypothesis import settings
+from jax._src import compiler
 
 import ratejax as rj
 
@@ -14,13 +15,25 @@ jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 4)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 settings.load_profile("seeded")
+_compile_options = compiler.get_compile_options
+
+
+def _with_old_emitters(*args, env_options_overrides=None, **options):
+    """These compile in half the time. JAX has no public way to set that for some programs only."""
+    overrides = {"xla_cpu_use_fusion_emitters": False} | (env_options_overrides or {})
+    return _compile_options(*args, env_options_overrides=overrides, **options)
 
 
 @pytest.fixture(autouse=True)
-def _quick_compiles(request):
+def _quick_compiles(request, monkeypatch):
     """Most tests spend their time compiling, so only those marked `optimized` get tuned code."""
     marked = request.node.get_closest_marker("optimized")
     jax.config.update("jax_disable_most_optimizations", not marked)
+    if not marked and jax.__version_info__ < (
+        0,
+        11,
+    ):  # later ones lack the option, and need it less
+        monkeypatch.setattr(compiler, "get_compile_options", _with_old_emitters)
 
 
 @pytest.fixture(autouse=True)
