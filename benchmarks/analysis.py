@@ -50,22 +50,23 @@ def save(folder):
 
 def command_table():
     title = "ratejax analyze with its figures, against importing JAX and drawing three plain ones"
-    row = measure.table(title, "input", "seconds", "times the floor", "target", "peak GB")
+    row = measure.table(title, "input", "seconds", "times the floor", "peak GB")
     cases = {
-        "two files of 10⁴": (["a.npy", "m0.npy"], 2, 3),
-        "50 files of 50 sizes": ([f"m{i}.npy" for i in range(50)], 4, 3),
-        "50 paired models of 10⁴": (["same.npz", "--paired"], "-", 1),
-        "a CSV of 2 × 10⁶, in groups": (["table.csv", "--paired", "--group", "doc"], "-", 1),
-        "10⁸ in 200,000 groups": (["long.npz", "--group", "doc"], "1 GB", 1),
+        "two files of 10⁴": (["a.npy", "m0.npy"], 3),
+        "the same, certified": (["a.npy", "m0.npy", "--upper", "10"], 3),
+        "50 files of 50 sizes": ([f"m{i}.npy" for i in range(50)], 3),
+        "50 paired models of 10⁴": (["same.npz", "--paired"], 1),
+        "a CSV of 2 × 10⁶, in groups": (["table.csv", "--paired", "--group", "doc"], 1),
+        "10⁸ in 200,000 groups": (["long.npz", "--group", "doc"], 1),
     }
     with tempfile.TemporaryDirectory() as folder:
         measure.in_new_process(save, Path(folder))
         process(folder, "-c", FLOOR)
-        for name, (flags, target, rounds) in cases.items():
+        for name, (flags, rounds) in cases.items():
             commands = ["-c", FLOOR], ["-m", "ratejax", "analyze", *flags]
             times = [[process(folder, *x) for x in commands] for _ in range(rounds)]
             (floor, _), (seconds, peak) = np.median(times, axis=0).tolist()
-            row(name, seconds, seconds / floor, target, peak)
+            row(name, seconds, seconds / floor, peak)
 
 
 def band_table():

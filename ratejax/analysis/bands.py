@@ -15,7 +15,6 @@ from ratejax.analysis.bounds import Losses
 from ratejax.analysis.held_out import HeldOut, held_out, held_out_pair, pooled
 from ratejax.analysis.intervals import REASONS, Doubt
 from ratejax.analysis.resampling import Curve
-from ratejax.analysis.units import MOST_UNITS
 from ratejax.core import estimates
 from ratejax.core.inputs import Values, as_array
 from ratejax.core.narrowing import will_be_narrowed
@@ -125,9 +124,9 @@ def _by_influence(
 
 
 def _layout(sample: HeldOut) -> resampling.Layout:
-    n = sample.size
-    shapes = (ShapeDtypeStruct((x,), np.int32) for x in (n, min(n, MOST_UNITS)))
-    return _on_host(partial(resampling.layout, n=n), resampling.Layout(*shapes), sample.groups)
+    n, room = sample.size, resampling.room_for_units(sample.groups, sample.size)
+    shapes = resampling.Layout(*(ShapeDtypeStruct((x,), np.int32) for x in (n, room)))
+    return _on_host(partial(resampling.layout, n=n, room=room), shapes, sample.groups)
 
 
 def bootstrap(

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ratejax.core.estimates import Tail, inverse_rate, rate, tilt, tilted_risk
+from ratejax.core.estimates import Reading, Tail, estimate, inverse_rate, mean_loss, rate, tilt
 from ratejax.core.inputs import (
     Values,
     as_array,
@@ -18,6 +18,7 @@ from ratejax.core.inputs import (
     unmasked,
 )
 from ratejax.core.sketches import Sketch
+from ratejax.core.tilts import effective_shares
 
 Losses = Values | Sketch
 
@@ -30,11 +31,6 @@ def checked_number(value: Values, name: str, low: float, high: float = jnp.inf) 
     check_range(given, name, low, high)
     array = as_floats(given, name)
     return array * nan_unless((array >= low) & (array <= high), array.dtype)
-
-
-def mean_loss(losses: Losses) -> Array:
-    """The mean of losses or of a sketch."""
-    return tilted_risk(losses, 0.0)
 
 
 class Resolution(NamedTuple):
@@ -94,10 +90,7 @@ def effective_size(losses: Losses, s: Values, *, tail: Tail = "lower") -> Array:
         4.0 3.4 1.0
     """
     losses, where, n = _one_model(losses)
-    found = tilt(losses, s=s, tail=tail, where=where)
-    lam = jnp.where(found.saturated, 0, found.lam) * (1 if tail == "upper" else -1)
-    once, twice = tilted_risk(losses, jnp.stack([lam, 2 * lam]), where=where)
-    return n * jnp.exp(-jnp.maximum(2 * lam * (twice - once), found.s))
+    return n * estimate(Reading(effective_shares), "s", tail, ..., losses, s, None, where)
 
 
 def selection_gap(
@@ -158,7 +151,7 @@ def examples_needed(losses: Values, other: Values, *, delta: Values = 0.05) -> A
         as_floats(x, "losses") if isinstance(x, Array) else x.astype(float) for x in (first, second)
     )
     gaps, where = first - second, both(kept, also_kept)
-    mean = tilted_risk(gaps, 0.0, where=where)
+    mean = mean_loss(gaps, where)
     rates = rate(jnp.where(mean < 0, -gaps, gaps), jnp.abs(mean), where=where)
     surprise = -jnp.log(checked_number(delta, "delta", 1e-37, 1))
     return jnp.maximum(jnp.ceil(surprise / rates), 1)

@@ -21,6 +21,7 @@ from ratejax.analysis.tallies import Tally
 from ratejax.analysis.upper_end import check_under, checked_upper
 from ratejax.core.inputs import (
     Axis,
+    Examples,
     Values,
     aligned,
     as_rows,
@@ -33,6 +34,7 @@ from ratejax.core.inputs import (
     unmasked,
 )
 from ratejax.core.narrowing import will_be_narrowed
+from ratejax.core.padding import lengthened, padded, round_length
 from ratejax.core.sketches import Sketch
 
 Risk = Literal["mean", "kl_dro", "cvar"]
@@ -204,8 +206,7 @@ def _checked_groups(groups: Any, kept: Any, shape: tuple[int, ...], axis: int | 
 
 def _untallied(tally: Tally, key: Array | None) -> tuple[Any, Any, tuple[Any, Any]]:
     """A tally's values, their mask, and their counts in all and in the pilot, at a round length."""
-    padding = 0, max(1 << len(tally.values).bit_length(), 2**14) - len(tally.values)
-    values, counts = (np.pad(x, padding) for x in tally)
+    values, counts = (lengthened(x, round_length(len(x), 2**14)) for x in tally)
     return values, counts > 0, (counts.astype(float), None if key is None else thinned(key, counts))
 
 
@@ -284,8 +285,9 @@ def certify(
     )
     # On the host, a δ too small for float32 still has a logarithm.
     log_delta = jnp.log(chance) if isinstance(chance, Tracer) else np.log(float(chance))
-    arrays = values, kept, ranks, tallied, key, (end, log_delta, level)
-    bound, mean, n, end = _certify(risk, along, size, *arrays)
+    others = tallied, key, (end, log_delta, level)
+    sample, ranks = padded(Examples(values, None, kept, 0.0), axis, None, ranks, others=others)
+    bound, mean, n, end = _certify(risk, along, size, sample.losses, sample.where, ranks, *others)
     radius, worst = (level if risk == name else None for name in ("kl_dro", "cvar"))
     unit = "example" if groups is None else "group"
     return Certificate(bound, mean, n, end, chance, radius, worst, risk, unit, errors)

@@ -9,6 +9,7 @@ from jax import Array
 
 from ratejax.core.inputs import as_array, as_floats, both, checked_mask, unmasked
 from ratejax.core.narrowing import will_be_narrowed
+from ratejax.core.padding import round_length
 from ratejax.core.sketches import Sketch, merge, sketch
 from ratejax.objectives.cross_entropy import log_loss
 from ratejax.objectives.predictions import CONVINCING, checked_predictions
@@ -115,7 +116,7 @@ def collect_sketch(apply: Apply, batches: Iterable[Any], loss: Loss = log_loss) 
     total = Sketch.empty()
     for losses in _batch_losses(apply, batches, loss):
         # A few lengths serve all batches, as each length is compiled for.
-        padded = np.ma.array(np.zeros(1 << (losses.size - 1).bit_length(), losses.dtype), mask=True)
+        padded = np.ma.array(np.zeros(round_length(losses.size), losses.dtype), mask=True)
         padded[: losses.size] = losses.ravel()
         total = merge(total, sketch(padded))
     return total

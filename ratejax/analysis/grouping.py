@@ -10,6 +10,7 @@ from jax.core import Tracer
 
 from ratejax.analysis.rounding import raised
 from ratejax.core.devices import replicated
+from ratejax.core.padding import round_length
 from ratejax.core.sample import power_of_two
 
 _DIGIT_BITS, _DIGITS = 29, 3
@@ -29,7 +30,7 @@ def numbered(groups: Any) -> tuple[Any, int]:
     distinct, ranks = np.unique(ids, return_inverse=True)
     ranks = np.where(missing, -1, ranks.reshape(ids.shape)).astype(np.int32)
     # A power of two lets samples with about as many groups share a compilation.
-    return ranks, 1 << len(distinct).bit_length()
+    return ranks, round_length(len(distinct))
 
 
 def require_ids(ranks: Any, kept: Any = None) -> None:

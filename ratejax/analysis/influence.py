@@ -14,6 +14,7 @@ from jax import Array, lax
 from ratejax.analysis import intervals
 from ratejax.analysis.intervals import Doubt, Spread, dot, ratio
 from ratejax.analysis.units import Units
+from ratejax.core.padding import lengthened, round_length
 from ratejax.core.readings import read
 from ratejax.core.sample import summarise
 from ratejax.core.solver import Given, solve
@@ -92,15 +93,12 @@ class Pool:
     def lams(self, given: Given, points: np.ndarray, upper: bool, length: int = 0) -> np.ndarray:
         """λ at each s or a. Pools that are padded to one `length` share a compilation."""
         count, sign = len(self.values), -1 if upper else 1
-        padding = (
-            0,
-            (length if length >= count else max(256, 1 << (count - 1).bit_length())) - count,
-        )
+        length = length if length >= count else round_length(count, 256)
         scale = np.ptp(self.extremes) or 1.0
         # Measured from the end that the tilt moves to, the losses near it keep their digits.
         values = sign * (self.values - self.extremes[int(upper), -1]) / scale
         weights = np.ones(count) if self.weights is None else self.weights
-        arrays = (np.pad(x.astype(np.float32), padding) for x in (values, weights))
+        arrays = (lengthened(x.astype(np.float32), length) for x in (values, weights))
         targets = np.asarray(points if given == "s" else points / scale, np.float32)
         lams = _solved(given, *arrays, np.pad(targets, (0, -len(points) % _POINTS)))
         return sign * np.asarray(lams, np.float64)[: len(points)] / scale

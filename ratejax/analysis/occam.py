@@ -9,10 +9,9 @@ from ratejax.analysis.bounds import (
     Losses,
     checked_number,
     complexity,
-    mean_loss,
     require_one_train_loss,
 )
-from ratejax.core.estimates import tilt
+from ratejax.core.estimates import mean_loss, tilt
 from ratejax.core.inputs import Values, as_array, check_range
 
 

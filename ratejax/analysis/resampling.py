@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import Tracer
 
 from ratejax.analysis import intervals
 from ratejax.analysis.held_out import pooled
@@ -15,6 +16,7 @@ from ratejax.analysis.influence import Influence, tail_length
 from ratejax.analysis.intervals import Doubt, Spread, ratio
 from ratejax.analysis.units import MOST_UNITS, unit_of_row, units_of
 from ratejax.core.narrowing import will_be_narrowed
+from ratejax.core.padding import lengthened, round_length
 from ratejax.core.sketches import Sketch
 
 Curve = Callable[[Any, Any], Array]
@@ -23,19 +25,30 @@ _MOST_PROBES = 100  # at each end
 
 
 class Layout(NamedTuple):
-    """The fields of `Units`, in shapes that do not depend on the groups."""
+    """The fields of `Units`, in few shapes."""
 
     order: Any
     sizes: Any  # padded with zeros
 
 
-def layout(groups: Any, n: int) -> Layout:
+def room_for_units(groups: Any, n: int) -> int:
+    """The length of a layout's `sizes`, for groups that are None, traced, or `numbered`."""
+    most = (
+        intervals.BLOCKS
+        if groups is None
+        else n
+        if isinstance(groups, Tracer)
+        else groups.max() + 1
+    )
+    return min(round_length(int(most), 64), n, MOST_UNITS)
+
+
+def layout(groups: Any, n: int, room: int) -> Layout:
     """The units to draw. Rows without groups are drawn in long blocks."""
     if groups is None:
         groups = unit_of_row(np.arange(n), n, intervals.BLOCKS)
     order, sizes, _ = units_of(groups, n)
-    padding = min(n, MOST_UNITS) - len(sizes)
-    return Layout(order.astype(np.int32), np.pad(sizes, (0, padding)).astype(np.int32))
+    return Layout(order.astype(np.int32), lengthened(sizes, room).astype(np.int32))
 
 
 def require_digits(losses: Any) -> None:
@@ -60,14 +73,15 @@ def draws(curve: Curve, losses: Any, units: Layout, points: Array, key: Array, c
     """The curve of `count` resamples. One key and layout draw the same examples."""
     n, sizes = len(units.order), units.sizes
     starts, rows = jnp.cumsum(sizes) - sizes, jnp.arange(n, dtype=sizes.dtype)
+    by_unit = jax.tree.map(lambda x: x[units.order], losses)
 
     def resample(number: Array) -> Any:
         # Units are drawn until they hold n examples, as shapes cannot vary.
         shape, present = (2 * len(sizes) + 32,), jnp.count_nonzero(sizes)
         drawn = jax.random.randint(jax.random.fold_in(key, number), shape, 0, present)
         shifts = starts[drawn] - (jnp.cumsum(sizes[drawn]) - sizes[drawn])
-        places = (rows + jnp.repeat(shifts, sizes[drawn], total_repeat_length=n)) % n
-        return jax.tree.map(lambda x: x[units.order[places]], losses)
+        places = rows + jnp.repeat(shifts, sizes[drawn], total_repeat_length=n)
+        return jax.tree.map(lambda x: x[jnp.where(places < n, places, places - n)], by_unit)
 
     def evaluate(sample: Any) -> Array:
         return jnp.ravel(curve(pooled(sample), points))

@@ -16,11 +16,10 @@ from ratejax.analysis.bounds import (
     TIE,
     Losses,
     PacChernoff,
-    mean_loss,
     resolution,
 )
 from ratejax.analysis.held_out import pooled
-from ratejax.core.estimates import inverse_rate, tilted_risk
+from ratejax.core.estimates import inverse_rate, mean_loss, tilted_risk
 from ratejax.core.inputs import checked_losses, nan_unless
 from ratejax.core.sketches import Sketch
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
-from ratejax.core import thresholds, tilts
+from ratejax.core import tilts
 from ratejax.core.grid import Grid, checked_grid, grid_duals
 from ratejax.core.inputs import (
     Axis,
@@ -29,7 +29,15 @@ from ratejax.core.tilts import Tilt
 from ratejax.core.tokens import example_rows
 
 Tail = Literal["lower", "upper"]
-_Reading = Callable[..., Any]  # of one row of losses, its weights, what is given, and 1-D points
+
+
+class Reading(NamedTuple):
+    """A function of one row of losses, its weights, what is given, and 1-D points."""
+
+    of_row: Callable[..., Any]
+    moves: bool = False  # whether it moves with the losses, as a mean does
+    binned: bool = False  # whether it may bin the losses, and so takes `direct`
+    per_example: bool = False  # whether its last axis is the examples'
 
 
 def tail_sign(tail: Tail) -> int:
@@ -41,7 +49,7 @@ def tail_sign(tail: Tail) -> int:
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3, 4, 5))
 def _compiled(
-    reading: _Reading,
+    reading: Reading,
     given: str,
     sign: int,
     axis: Axis,
@@ -57,12 +65,12 @@ def _compiled(
     losses, weights, origin = example_rows(examples, axis, per)
     points = as_floats(points, given).astype(losses.dtype)
     options: dict[str, Any] = {} if grid is None else {"grid": grid}
-    if eager and reading in (_risks, tilts.duals):  # no vmap will add points that share the bins
+    if eager and reading.binned:  # no vmap will add points that share the bins
         options["direct"] = True
 
     def one_row(row: Array, row_weights: Array | None, row_origin: Array) -> Any:
-        result = reading(sign * row, row_weights, given, points.ravel(), **options)
-        if reading in (_risks, thresholds.risks):  # the rest ignore a shift
+        result = reading.of_row(sign * row, row_weights, given, points.ravel(), **options)
+        if reading.moves:
             result = sign * result + row_origin
         return jax.tree.map(lambda x: x.reshape(points.shape + x.shape[1:]), result)
 
@@ -70,7 +78,7 @@ def _compiled(
 
 
 def estimate(
-    reading: _Reading,
+    reading: Reading,
     given: str,
     tail: Tail,
     axis: Axis,
@@ -93,7 +101,7 @@ def estimate(
     examples = checked_losses(losses, weights, where, axis, per)
     longer = padded(examples, axis, per, others=(points, grid))[0]
     result = compiled(longer is not examples, longer, points, grid)
-    if reading is tilts.weight_changes:
+    if reading.per_example:
         return unpadded(result, np.size(examples.losses, examples_axis(axis)))
     return result
 
@@ -109,6 +117,16 @@ def _risks(
     if grid is None:
         return tilts.risks(losses, weights, given, points, direct)
     return tilts.mean(losses, weights) - grid_duals(losses, weights, given, points, grid)
+
+
+_RISKS = Reading(_risks, moves=True, binned=True)
+_DUALS = Reading(tilts.duals, binned=True)
+_MEAN = Reading(lambda losses, weights, *_: tilts.mean(losses, weights)[None], moves=True)
+
+
+def mean_loss(losses: Values | Sketch, where: Values | None = None) -> Array:
+    """The mean of each row of losses, or of a sketch."""
+    return estimate(_MEAN, "lam", "lower", ..., losses, 0.0, None, where)
 
 
 def cgf(
@@ -140,7 +158,7 @@ def cgf(
         >>> print(f"{rj.cgf(jnp.array([0, 1, 2, 7]), 0.5):.5f}")
         0.55915
     """
-    return estimate(tilts.duals, "lam", tail, axis, losses, lam, weights, where)
+    return estimate(_DUALS, "lam", tail, axis, losses, lam, weights, where)
 
 
 def rate(
@@ -176,7 +194,7 @@ def rate(
         Masegosa and Ortega, "PAC-Chernoff Bounds: Understanding Generalization in the
         Interpolation Regime", JAIR, 2025.
     """
-    reading = tilts.duals if method is None else grid_duals
+    reading = _DUALS if method is None else Reading(grid_duals)
     return estimate(reading, "a", "lower", axis, losses, a, weights, where, method)
 
 
@@ -207,7 +225,7 @@ def inverse_rate(
         >>> print(f"{rj.inverse_rate(jnp.array([0, 1, 2, 7]), 0.1):.5f}")
         1.10008
     """
-    reading = tilts.duals if method is None else grid_duals
+    reading = _DUALS if method is None else Reading(grid_duals)
     return estimate(reading, "s", "lower", axis, losses, s, weights, where, method)
 
 
@@ -243,7 +261,7 @@ def kl_dro(
         >>> print(f"{rj.kl_dro(jnp.array([0, 1, 2, 7]), 0.1):.4f}")
         3.7679
     """
-    return estimate(_risks, "s", "upper", axis, losses, s, weights, where, method, per)
+    return estimate(_RISKS, "s", "upper", axis, losses, s, weights, where, method, per)
 
 
 def tilted_risk(
@@ -276,7 +294,7 @@ def tilted_risk(
         >>> print(*(f"{risk:.2f}" for risk in risks))
         0.98 2.50 5.62
     """
-    return estimate(_risks, "lam", tail, axis, losses, lam, weights, where, per=per)
+    return estimate(_RISKS, "lam", tail, axis, losses, lam, weights, where, per=per)
 
 
 def tilt(
@@ -313,7 +331,7 @@ def tilt(
         0.21 inf [False  True]
     """
     given, points = only_one(lam=lam, a=a, s=s)
-    return estimate(tilts.tilts, given, tail, axis, losses, points, weights, where)
+    return estimate(Reading(tilts.tilts), given, tail, axis, losses, points, weights, where)
 
 
 def implicit_weights(
@@ -352,4 +370,5 @@ def implicit_weights(
             "A sketch has no examples to weight. Pass losses, with lam=rj.tilt(sketch, s=s).lam."
         )
     given, points = only_one(lam=lam, s=s)
-    return estimate(tilts.weight_changes, given, tail, axis, losses, points, weights, where)
+    reading = Reading(tilts.weight_changes, per_example=True)
+    return estimate(reading, given, tail, axis, losses, points, weights, where)

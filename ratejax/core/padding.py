@@ -16,9 +16,19 @@ _SHORTEST = 64
 _MOST_PADDED = 2**15  # beyond this, repeated calls would pay too much for the copy and the mask
 
 
+def round_length(n: int, least: int = 1) -> int:
+    """The first power of two that holds n, and `least`."""
+    return 1 << (max(n, least) - 1).bit_length()
+
+
+def lengthened(values: np.ndarray, length: int) -> np.ndarray:
+    """1-D values, with zeros after them up to `length`."""
+    return np.pad(values, (0, length - len(values)))
+
+
 def _rounded_up(n: int) -> int:
-    """The next power of two, or three quarters of it."""
-    power = max(1 << (n - 1).bit_length(), _SHORTEST)
+    """The `round_length`, or three quarters of it."""
+    power = round_length(n, _SHORTEST)
     return power if 4 * n > 3 * power or power == _SHORTEST else 3 * power // 4
 
 

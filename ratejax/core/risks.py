@@ -3,9 +3,11 @@
 from jax import Array
 
 from ratejax.core import thresholds
-from ratejax.core.estimates import estimate
+from ratejax.core.estimates import Reading, estimate
 from ratejax.core.inputs import Axis, Per, Values
 from ratejax.core.sketches import Sketch
+
+_RISKS = Reading(thresholds.risks, moves=True)
 
 
 def cvar(
@@ -38,9 +40,7 @@ def cvar(
         >>> print(*(f"{x:.3f}" for x in rj.cvar(jnp.array([0, 1, 2, 7]), [0.5, 0.3, 0.1])))
         4.500 6.167 7.000
     """
-    return estimate(
-        thresholds.risks, "share", "lower", axis, losses, share, weights, where, per=per
-    )
+    return estimate(_RISKS, "share", "lower", axis, losses, share, weights, where, per=per)
 
 
 def chi2_dro(
@@ -71,6 +71,4 @@ def chi2_dro(
         >>> print(*(f"{x:.3f}" for x in rj.chi2_dro(jnp.array([0, 1, 2, 7]), [0.1, 2, 3])))
         3.351 6.268 7.000
     """
-    return estimate(
-        thresholds.risks, "radius", "lower", axis, losses, radius, weights, where, per=per
-    )
+    return estimate(_RISKS, "radius", "lower", axis, losses, radius, weights, where, per=per)

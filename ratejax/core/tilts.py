@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from ratejax.core.derivatives import log_ratios
 from ratejax.core.exponentials import remainders
 from ratejax.core.inputs import nan_unless
-from ratejax.core.readings import Need, read
+from ratejax.core.readings import Need, over_points, read
 from ratejax.core.sample import Sample, summarise
 from ratejax.core.solver import Given, Solution
 
@@ -100,6 +100,19 @@ def mean(losses: Array, weights: Array | None) -> Array:
     sample = summarise(losses, weights)
     assert sample.actual is not None
     return sample.expect(sample.actual) * sample.scale
+
+
+def effective_shares(losses: Array, weights: Array | None, given: Given, points: Array) -> Array:
+    """The share of the weight that each tilt rests on: 1/E(q/p)²."""
+    sample, tilts, validity = _solve(losses, weights, given, points, "all")
+
+    def share(tilt: Solution) -> Array:
+        logs = log_ratios(sample, tilt)
+        logs = logs if weights is None else jnp.where(weights != 0, logs, 0)
+        top = lax.stop_gradient(jnp.max(logs))  # its square could overflow
+        return jnp.exp(-top) / (jnp.exp(top) * sample.expect(jnp.exp(2 * (logs - top))))
+
+    return over_points(share, len(losses), tilts) * validity
 
 
 def weight_changes(losses: Array, weights: Array | None, given: Given, points: Array) -> Array:

@@ -12,6 +12,7 @@ from ratejax.analysis.influence import LEVEL, Curve, Pool
 from ratejax.analysis.intervals import REASONS
 from ratejax.analysis.smoothness import DIVERGENCES, smoothest, smoothness_bound
 from ratejax.core.inputs import check_range
+from ratejax.core.padding import lengthened, round_length
 from ratejax.core.sketches import Sketch
 from ratejax.evaluation import carriers, guarantees, samples
 from ratejax.evaluation.candidates import Candidate
@@ -69,8 +70,8 @@ class Evidence(NamedTuple):
         """The pool, in a shape that all models of about its size share."""
         values = np.maximum(self.pool.values + self.pool.mean, least)  # 0 must not round to less
         weights = np.ones_like(values) if self.pool.weights is None else self.pool.weights
-        padding = 0, (1 << len(values).bit_length()) - len(values)
-        return Sketch(*(np.pad(np.float32(x), padding) for x in (values, 0 * values, weights)))  # pyright: ignore
+        length = round_length(len(values))
+        return Sketch(*(lengthened(np.float32(x), length) for x in (values, 0 * values, weights)))  # pyright: ignore
 
 
 def gather(models: dict[str, Candidate], s: float) -> dict[str, Evidence]:

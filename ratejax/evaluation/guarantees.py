@@ -7,6 +7,7 @@ import numpy as np
 
 from ratejax.analysis.certificates import certify
 from ratejax.analysis.tallies import tally
+from ratejax.core.padding import round_length
 from ratejax.evaluation.samples import MOST_HELD, Summary, group_numbers
 from ratejax.evaluation.sources import Source
 
@@ -49,7 +50,7 @@ def certificate(
         return found | {"estimate": None, "reason": _DEPENDENT}
     options: dict[str, Any] = {"delta": delta, "upper": 1.0 if upper is None else upper}
     if isinstance(values, np.ndarray):  # samples of about one size share a compilation
-        count, length = len(values), max(512, 1 << (len(values) - 1).bit_length())
+        count, length = len(values), round_length(len(values), 512)
         values, options["where"] = np.resize(values, length), np.arange(length) < count
         values = values.astype(bool) if upper is None and not source.grouped else values
     mean, shifted = (

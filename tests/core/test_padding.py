@@ -17,6 +17,7 @@ CALLS = {
     "implicit_weights": lambda x, **kw: rj.implicit_weights(x, lam=0.5, **kw),
     "group_means": lambda x, **kw: rj.group_means(x, np.arange(len(x)) % 2, 2, **kw),
     "sketch": rj.sketch,
+    "certify": lambda x, **kw: rj.certify(x, upper=1000, **kw),
 }
 
 
