@@ -52,6 +52,7 @@ from ratejax.core.sketches import Sketch, merge, sketch
 from ratejax.core.tilts import Tilt
 from ratejax.objectives.cross_entropy import log_loss
 from ratejax.objectives.cross_view import cross_view_loss
+from ratejax.objectives.gap import GapDiagnostics, GapState, gap_transform
 from ratejax.objectives.gradients import microbatched_value_and_grad, transformed_loss
 from ratejax.objectives.regularizer import regularized_loss
 from ratejax.objectives.robust import (
@@ -78,6 +79,8 @@ __all__ = [
     "Certificate",
     "Comparison",
     "Diagnostics",
+    "GapDiagnostics",
+    "GapState",
     "Grid",
     "GroupDiagnostics",
     "GroupState",
@@ -112,6 +115,7 @@ __all__ = [
     "effective_size",
     "examples_needed",
     "fit_temperature",
+    "gap_transform",
     "group_dro_transform",
     "group_means",
     "implicit_weights",

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.core import Tracer
 
 from ratejax.core.inputs import (
     Axis,
@@ -17,9 +16,9 @@ from ratejax.core.inputs import (
     aligned,
     as_array,
     as_indices,
-    both,
     broadcast_to_losses,
     check_indices,
+    checked_count,
     checked_losses,
     examples_axis,
     nan_unless,
@@ -34,13 +33,6 @@ _FEW_GROUPS = 64  # on an accelerator, whose scatter adds in no fixed order, the
 _RUN = 256  # a scatter adds in sequence, so long runs would drift
 
 
-def checked_count(num_groups: int) -> int:
-    """A `num_groups` argument."""
-    if not isinstance(num_groups, (int, np.integer)) or num_groups < 1:
-        raise ValueError(f"`num_groups` must be a positive Python int, got {num_groups!r}.")
-    return int(num_groups)
-
-
 def checked_groups(
     groups: Values, num_groups: int, examples: Examples, axis: Axis, per: Per | None
 ) -> Any:
@@ -51,10 +43,8 @@ def checked_groups(
         raise ValueError(
             f'With per="sequence", give each sequence one group; got shape {np.shape(groups)}.'
         )
-    kept = examples.where, examples.weights
-    if not any(isinstance(x, Tracer) for x in kept):
-        remedy = "Number the groups from 0, with np.unique(ids, return_inverse=True)[1]."
-        check_indices(groups, both(*jax.device_get(kept)), "groups", num_groups, remedy)
+    remedy = "Number the groups from 0, with np.unique(ids, return_inverse=True)[1]."
+    check_indices(groups, examples.counted, "groups", num_groups, remedy)
     return groups
 
 
@@ -141,6 +131,9 @@ def group_means(
         >>> print(means, sizes, f"{rj.kl_dro(means, 0.1, weights=sizes):.4f}")
         [1. 7. 3.] [3. 1. 2.] 3.6899
     """
-    count, examples = checked_count(num_groups), checked_losses(losses, weights, where, axis, per)
+    count, examples = (
+        checked_count(num_groups, "num_groups"),
+        checked_losses(losses, weights, where, axis, per),
+    )
     groups = checked_groups(groups, count, examples, axis, per)
     return _compiled(count, axis, per, *padded(examples, axis, per, groups))

@@ -118,6 +118,13 @@ def checked_scalar(
     return value
 
 
+def checked_count(count: int, name: str) -> int:
+    """A size that shapes depend on."""
+    if not isinstance(count, (int, np.integer)) or count < 1:
+        raise ValueError(f"`{name}` must be a positive Python int, got {count!r}.")
+    return int(count)
+
+
 def only_one(**choices: Any) -> tuple[Any, Any]:
     """The name and value of the one choice that is not None."""
     given = [(name, value) for name, value in choices.items() if value is not None]
@@ -217,6 +224,12 @@ class Examples(NamedTuple):
     weights: Any
     where: Any
     origin: Any
+
+    @property
+    def counted(self) -> Any:
+        """Which losses are neither masked nor of weight 0, for checks; None if all."""
+        kept = self.where, self.weights
+        return both(*kept if any(isinstance(x, Tracer) for x in kept) else jax.device_get(kept))
 
 
 def checked_losses(

@@ -1,6 +1,7 @@
 """Turn the losses that a training step holds into the examples that an objective sees."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -23,6 +24,11 @@ class Batch(NamedTuple):
     empty: Array  # (...)
 
 
+def of_all_devices(array: Array, axis_name: Hashable | None) -> Array:
+    """An array with the examples last, for the global batch."""
+    return on_every_device(array) if axis_name is None else gather(array, axis_name)
+
+
 def as_batch(
     examples: Examples,
     key: Array | None,
@@ -42,10 +48,7 @@ def as_batch(
     losses, weights, origin = example_rows(examples, axis, per)
     if groups is not None:
         groups = group_rows(groups, shape, axis, per)
-
-    def whole(array: Array) -> Array:
-        return on_every_device(array) if axis_name is None else gather(array, axis_name)
-
+    whole = partial(of_all_devices, axis_name=axis_name)
     losses, weights, groups = jax.tree.map(whole, (losses, weights, groups))
     if key is not None:
         order = jax.random.permutation(key, losses.shape[-1])

@@ -18,7 +18,8 @@ def transformed_loss(
     """Turn a per-example loss function into one for `jax.value_and_grad(..., has_aux=True)`.
 
     Args:
-        loss_fn: `loss_fn(params, batch)` gives per-example losses.
+        loss_fn: `loss_fn(params, batch)` gives per-example losses; or a dict with them as "losses",
+            and with other keywords of `transform.update`, such as "logits".
         transform: A `LossTransform`.
         has_aux: Whether `loss_fn` gives `(losses, aux)`.
 
@@ -37,10 +38,18 @@ def transformed_loss(
 
     def loss(params: Any, batch: Any, state: Any, **options: Any) -> tuple[Array, tuple[Any, ...]]:
         losses, *aux = _outputs(loss_fn(params, batch), has_aux)
-        objective, state, diagnostics = transform.update(losses, state, **options)
+        losses, keywords = _with_keywords(losses)
+        objective, state, diagnostics = transform.update(losses, state, **keywords, **options)
         return objective, (state, diagnostics, *aux)
 
     return loss
+
+
+def _with_keywords(losses: Any) -> tuple[Any, dict[str, Any]]:
+    keywords = dict(losses) if isinstance(losses, dict) else {"losses": losses}
+    if "losses" not in keywords:
+        raise TypeError(f'A dict from `loss_fn` needs the key "losses", got {list(keywords)}.')
+    return keywords.pop("losses"), keywords
 
 
 def _outputs(result: Any, has_aux: bool) -> tuple[Any, ...]:
@@ -95,7 +104,7 @@ def _microbatched(loss_fn: LossFn, microbatches: int, has_aux: bool) -> LossFn:
         n = _batch_size(batch)
         # An output has a row for each example if it grows with the batch.
         doubled = jax.eval_shape(on_doubled, params, batch)
-        if _outputs(doubled, has_aux)[0].shape[:1] != (2 * n,):
+        if _with_keywords(_outputs(doubled, has_aux)[0])[0].shape[:1] != (2 * n,):
             raise ValueError("`loss_fn` must give a loss for each example, not a mean.")
 
         # Gradients add up in the dtype of what the loop reads, and half precision would lose them.

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ratejax.core import tilts
-from ratejax.core.groups import checked_count, means_by_group
-from ratejax.core.inputs import checked_points, checked_scalar, nan_unless
+from ratejax.core.groups import means_by_group
+from ratejax.core.inputs import checked_count, checked_points, checked_scalar, nan_unless
 from ratejax.core.thresholds import Size, worst_cases
 from ratejax.objectives.batch import Batch
 from ratejax.objectives.transforms import (
@@ -155,7 +155,7 @@ def group_dro_transform(
         Sagawa, Koh, Hashimoto and Liang, "Distributionally Robust Neural Networks for Group
         Shifts", ICLR, 2020.
     """
-    count = checked_count(num_groups)
+    count = checked_count(num_groups, "num_groups")
     step_at = schedule(step_size, "step_size", partial(checked_scalar, name="step_size", low=0))
 
     def init() -> GroupState:

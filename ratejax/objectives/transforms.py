@@ -72,7 +72,7 @@ class TransformState(NamedTuple):
 
 
 class Update(Protocol):
-    """The step of a loss transform. Its keywords are `groups` and those of `regularized_loss`."""
+    """The step of a loss transform. `LossTransform` explains its keywords."""
 
     def __call__(
         self,
@@ -82,6 +82,8 @@ class Update(Protocol):
         weights: Values | None = None,
         where: Values | None = None,
         groups: Values | None = None,
+        logits: Values | None = None,
+        ids: Values | None = None,
         per: Per | None = None,
         key: Array | None = None,
         axis_name: Hashable | None = None,
@@ -94,8 +96,9 @@ class LossTransform(NamedTuple):
     Attributes:
         init: `init()` gives the first state.
         update: `update(losses, state)` gives the objective, the new state and the diagnostics. It
-            takes `weights`, `where`, `per`, `key` and `axis_name` as `regularized_loss` does, and
-            `groups` as `group_means` does. A transform that needs no groups ignores them.
+            takes `weights`, `where`, `per`, `key` and `axis_name` as `regularized_loss` does,
+            `groups` as `group_means` does, and `logits` and `ids` as `gap_transform` says. A
+            transform ignores any of the last three that it does not need.
 
     Examples:
         >>> transform = rj.inverse_rate_transform(lam=0.5, overlap=0.5)
@@ -114,7 +117,8 @@ def checked_strength(strength: Values) -> Values:
     return checked_scalar(strength, "strength", 0, remedy=remedy)
 
 
-def _check_state(state: Any, expected: Any) -> None:
+def check_state(state: Any, expected: Any) -> None:
+    """Refuse the state of another transform."""
     if jax.tree.structure(state) != jax.tree.structure(expected):
         raise TypeError(
             f"`state` is not this transform's: got {type(state).__name__}. Call "
@@ -160,11 +164,13 @@ def loss_transform(
         weights: Values | None = None,
         where: Values | None = None,
         groups: Values | None = None,
+        logits: Values | None = None,
+        ids: Values | None = None,
         per: Per | None = None,
         key: Array | None = None,
         axis_name: Hashable | None = None,
     ) -> tuple[Array, Any, Any]:
-        _check_state(state, first_state)
+        check_state(state, first_state)
         examples = checked_losses(losses, weights, where, per=per, sketched=sketched)
         if num_groups is None:
             return compiled(per, axis_name, state, examples, key, None)
@@ -366,7 +372,7 @@ def combine(*transforms: LossTransform) -> LossTransform:
         return tuple(part.init() for part in transforms)
 
     def update(losses: Values, state: Any, **options: Any) -> tuple[Array, Any, Any]:
-        _check_state(state, first_state)
+        check_state(state, first_state)
         pairs = zip(transforms, state, strict=True)
         results = [part.update(losses, own, **options) for part, own in pairs]
         values, states, diagnostics = zip(*results, strict=True)

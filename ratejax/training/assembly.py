@@ -27,7 +27,7 @@ from ratejax.training import classifier, own
 from ratejax.training.config import RunConfig
 from ratejax.training.devices import DeviceData, end_on_sigterm, on_first_host, replicate
 from ratejax.training.loop import train_together
-from ratejax.training.objectives import Objective
+from ratejax.training.objectives import Objective, Sizes
 from ratejax.training.optimizers import OPTIMIZERS, Cosine
 from ratejax.training.progress import Progress
 from ratejax.training.step import Program
@@ -59,7 +59,7 @@ def settled(config: RunConfig, data: DeviceData, folder: RunFolder | None = None
         _require_unsaturated(settings, min(config.batch_size, len(data.labels["train"])))
     if config.record.views > 1 and config.augmentation == "none" and not settings.get("blend"):
         raise ValueError("Without augmentation the views would be equal. Set a `blend` over 0.")
-    if config.record.grouped and not data.num_groups:
+    if "num_groups" in config.record.needs and not data.num_groups:
         raise ValueError(f"{config.objective} needs groups. Add groups_train to the data's arrays.")
     if config.augmentation != "none" and len(data.image_shape) == 1:
         raise ValueError("The rows of a table cannot be cropped. Leave `augmentation` out.")
@@ -135,7 +135,7 @@ def assemble(
         build,
         {name: np.float32(x) for name, x in config.settings().items()},
         config.record if objective is None else Objective(transform=lambda: objective),
-        data.num_groups,
+        Sizes(len(data.labels["train"]), data.num_classes, data.num_groups),
         nnx.graphdef(in_precision(network, precision, data.num_classes)),
         config.augmentation or "none",
         precision,
@@ -178,7 +178,7 @@ def train(
         optimizer: An Optax optimizer, in place of `config.optimizer` with its learning rate,
             schedule, momentum and weight decay.
         objective: A loss transform, in place of `config.objective` and its settings. It gets the
-            log losses, and `groups` if the data has them.
+            log losses, and whichever it takes of `logits`, `ids` and the data's `groups`.
         on_epoch: Called with each epoch's line of the log, once that is written.
         devices: The devices to split each batch over; by default all, of all hosts.
         progress: Whether to show the progress and the time left, on standard error.

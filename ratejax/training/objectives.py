@@ -1,5 +1,6 @@
 """The trainer's objectives. Flags, sweep axes and labels derive from their table."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from jax import Array
 from ratejax.objectives import robust, transforms
 from ratejax.objectives.cross_entropy import log_loss
 from ratejax.objectives.cross_view import cross_view_loss
+from ratejax.objectives.gap import gap_transform
 
 
 class Setting(NamedTuple):
@@ -26,6 +28,14 @@ class Setting(NamedTuple):
     needs: str | None = None  # another setting, without which this means nothing
 
 
+class Sizes(NamedTuple):
+    """What an objective may need to know of the training data."""
+
+    num_examples: int
+    num_classes: int
+    num_groups: int
+
+
 @dataclass(frozen=True, eq=False)
 class Objective:
     """A loss transform of the log losses, or else the mean of some per-example losses."""
@@ -34,7 +44,15 @@ class Objective:
     transform: Callable[..., transforms.LossTransform] | None = None  # of the settings
     losses: Callable[..., Array] | None = None  # of each view's logits, the labels and the settings
     views: int = 1  # passes over each batch
-    grouped: bool = False  # whether `transform` also takes `num_groups`
+    needs: tuple[str, ...] = ()  # what else `transform` takes: `key`, or fields of `Sizes`
+
+
+def keywords_for(transform: Any, logits: Any, ids: Any, groups: Any) -> dict[str, Any]:
+    """What a step passes to `update` beside the losses. A user's own may take only some."""
+    taken = inspect.signature(transform.update).parameters
+    takes_all = any(x.kind is x.VAR_KEYWORD for x in taken.values())
+    offered = {"logits": logits, "ids": ids, "groups": groups}
+    return {k: x for k, x in offered.items() if x is not None and (takes_all or k in taken)}
 
 
 def _smoothed(views: Array, labels: Array, smoothing: Any) -> Array:
@@ -54,6 +72,7 @@ _DECAY = Setting("solve λ on recent batches, which fade by this factor a step",
 
 OBJECTIVES = {
     "mean": Objective(losses=lambda views, labels: log_loss(views[0], labels)),
+    "gap": Objective(transform=gap_transform, needs=("num_examples", "num_classes", "key")),
     "inverse-rate": Objective(
         {
             "lam": Setting("a fixed λ", 0.5, -math.inf),
@@ -83,7 +102,7 @@ OBJECTIVES = {
     "group-dro": Objective(
         {"step_size": Setting("the step of the groups' weights", 0.01), "strength": _STRENGTH},
         robust.group_dro_transform,
-        grouped=True,
+        needs=("num_groups",),
     ),
     "label-smoothing": Objective(
         {"smoothing": Setting("the share spread over all classes", 0.1, high=1)}, losses=_smoothed

@@ -15,7 +15,7 @@ from ratejax.runs.formats import OWN
 from ratejax.training.checkpoints import to_arrays
 from ratejax.training.classifier import Classifier
 from ratejax.training.devices import DeviceData
-from ratejax.training.objectives import SETTINGS
+from ratejax.training.objectives import SETTINGS, keywords_for
 
 
 def _fingerprint(function: Callable[..., Any], *arguments: Any, salt: bytes = b"") -> str:
@@ -72,9 +72,11 @@ def settings(
         found |= {"learning_rate": None, "momentum": 0, "weight_decay": 0, "warmup_epochs": 0}
         found["optimizer"] = _fingerprint(step, split(network)[1]["params"], 0.0)
     if objective is not None:
-        # Concrete ids let the transform refuse groups that it has no weight for.
-        ids = {"groups": np.arange(data.num_groups).repeat(2)} if data.num_groups else {}
-        losses = np.ones(2 * data.num_groups or 2, np.float32)
-        name = _fingerprint(lambda x: objective.update(x, objective.init(), **ids), losses)
+        # Concrete ids let the transform refuse examples and groups that it has no place for.
+        groups = np.arange(data.num_groups).repeat(2) if data.num_groups else None
+        losses = np.ones(n := 2 * data.num_groups or 2, np.float32)
+        logits, last = np.zeros((n, data.num_classes), np.float32), len(data.labels["train"]) - 1
+        given = keywords_for(objective, logits, np.full(n, last), groups)
+        name = _fingerprint(lambda x: objective.update(x, objective.init(), **given), losses)
         found |= dict.fromkeys(SETTINGS) | {"objective": name}
     return found

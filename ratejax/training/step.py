@@ -17,7 +17,7 @@ from ratejax.models.precision import forward
 from ratejax.models.variables import named_leaves
 from ratejax.objectives.cross_entropy import log_loss
 from ratejax.objectives.transforms import Diagnostics, LossTransform
-from ratejax.training.objectives import Objective
+from ratejax.training.objectives import Objective, Sizes, keywords_for
 
 _STATIC = {"static": True}
 
@@ -31,7 +31,7 @@ class Program:
     optimizer: Callable[[], optax.GradientTransformation]  # a pytree of its numbers
     settings: dict[str, Any]  # the objective's
     objective: Objective = field(metadata=_STATIC)
-    num_groups: int = field(metadata=_STATIC)
+    sizes: Sizes = field(metadata=_STATIC)
     graph: nnx.GraphDef = field(metadata=_STATIC)
     augmentation: Augmentation = field(metadata=_STATIC)
     precision: str = field(metadata=_STATIC)
@@ -39,8 +39,9 @@ class Program:
 
     def transform(self) -> LossTransform | None:
         """The objective's transform, unless it is a plain mean over examples."""
-        build, sizes = self.objective.transform, {"num_groups": self.num_groups}
-        return build and build(**self.settings, **sizes if self.objective.grouped else {})
+        build, known = self.objective.transform, self.sizes._asdict()
+        known["key"] = jax.random.key(self.seed)
+        return build and build(**self.settings, **{x: known[x] for x in self.objective.needs})
 
 
 class TrainState(NamedTuple):
@@ -75,7 +76,7 @@ def _spread(mesh: Mesh, x: Array) -> Array:
 
 
 def objective_value(
-    program: Program, views: Array, labels: Array, groups: Array | None, state: Any
+    program: Program, views: Array, labels: Array, ids: Array, groups: Array | None, state: Any
 ) -> tuple[Array, Any, dict[str, Array]]:
     """The objective of each view's logits, its new state, and what to log."""
     losses = log_loss(views[0], labels)
@@ -83,8 +84,8 @@ def objective_value(
     if (transform := program.transform()) is None:
         assert program.objective.losses
         return program.objective.losses(views, labels, **program.settings).mean(), state, log
-    ids: dict[str, Any] = {} if groups is None else {"groups": groups}
-    value, state, info = transform.update(losses, state, **ids)
+    keywords = keywords_for(transform, views[0], ids, groups)
+    value, state, info = transform.update(losses, state, **keywords)
     info = jax.tree.map(
         lambda x: x._asdict() | {"converged": x.converged} if isinstance(x, Diagnostics) else x,
         info,
@@ -124,7 +125,9 @@ def _step(
         views = jnp.stack([logits, *(forward(model, program.precision, x) for x in others)])
         nnx.update(model, statistics)
         buffers = nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.Param)))
-        value, transform, log = objective_value(program, views, labels, groups, state.transform)
+        value, transform, log = objective_value(
+            program, views, labels, indices, groups, state.transform
+        )
         return value, (buffers, transform, log | {"objective": value})
 
     with jax.default_matmul_precision("highest"):  # a custom gradient is traced outside `forward`

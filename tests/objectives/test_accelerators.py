@@ -21,6 +21,12 @@ def stepped(transform, **options):
     return step
 
 
+def remembering(losses, ids):
+    transform, logits = rj.gap_transform(N, 3), losses[:, None] * np.arange(3)
+    value, *rest = transform.update(losses, transform.init(), logits=logits, ids=ids)
+    return value, rest
+
+
 def alone(objective):
     return lambda *arrays: (objective(*arrays).sum(), None)
 
@@ -38,6 +44,7 @@ STEPS = {
         stepped(rj.kl_dro_transform(s=0.5, decay=0.9)),
         {"while": 2, "gather": 1, "scatter": 1},
     ),
+    "gap": (remembering, {"gather": 1, "scatter": 1}),
     "log_loss": (alone(lambda x, y: rj.log_loss(x[:, None] * np.arange(3), y)), {"gather": 1}),
     "cross_view_loss": (
         alone(lambda x, y: rj.cross_view_loss(x[:, None] * np.ones((2, 1, 3)), y)),

@@ -17,6 +17,7 @@ RNG = np.random.default_rng(0)
 WEIGHTS = np.float32(RNG.normal(size=(5, 3)))
 # The second device's shard is all padding.
 BATCH = np.float32(RNG.normal(size=(32, 5))), RNG.integers(3, size=32), np.arange(32) // 8 != 1
+BATCH += (3 * np.arange(32),)
 TRANSFORM = rj.inverse_rate_transform(s=0.4, overlap=0.3, decay=0.9)
 ROBUST = rj.combine(
     rj.cvar_transform(share=0.3), rj.chi2_dro_transform(radius=2.0), rj.group_dro_transform(3, 0.5)
@@ -47,6 +48,14 @@ def robust(weights, batch, axis_name=None):
     loss = rj.transformed_loss(losses_of, ROBUST)
     options = {"where": batch[2], "groups": batch[1], "axis_name": axis_name}
     return loss(weights, batch, ROBUST.init(), **options)[0]
+
+
+def remembered(weights, batch, axis_name=None):
+    gap, ids = rj.gap_transform(100, 3), batch[3]
+    state = gap.init()._replace(pull=jnp.float32(0.5), memory=jnp.full((100, 3), 1 / 3))
+    options = {"logits": batch[0] @ weights, "ids": ids, "where": batch[2], "axis_name": axis_name}
+    value, state, _ = gap.update(losses_of(weights, batch), state, **options)
+    return value + state.memory[:, 0].sum() + state.moments.sum()
 
 
 def per_device(loss, weights, batch):
@@ -83,7 +92,7 @@ def assert_same(got, expected):
     jax.tree.map(partial(assert_allclose, rtol=1e-5, atol=1e-6), got, expected)
 
 
-@pytest.mark.parametrize("loss", [plain, transformed, robust])
+@pytest.mark.parametrize("loss", [plain, transformed, robust, remembered])
 def test_value_and_gradient(loss):
     expected = jax.jit(jax.value_and_grad(loss))(WEIGHTS, BATCH)
     for name, way in WAYS.items():

@@ -19,6 +19,7 @@ from ratejax.training import DivergedError, RunConfig, checkpoints, load_model, 
 from ratejax.training.assembly import assemble
 from ratejax.training.devices import DeviceData
 from ratejax.training.loop import run_epoch
+from ratejax.training.objectives import Sizes
 
 DIGITS = rj.data.load("digits")
 ONE = jax.devices()[:1]
@@ -171,10 +172,10 @@ def test_a_scan_over_the_epoch_matches_single_steps():
 
 def objective_of(logits, labels, groups=None, **settings):
     config = RunConfig(**settings)
-    program = step.Program(0, None, config.settings(), config.record, 2, *[None] * 4)
+    program = step.Program(0, None, config.settings(), config.record, Sizes(12, 4, 2), *[None] * 4)
     transform = program.transform()
     state = transform and transform.init()
-    return jax.jit(step.objective_value)(program, logits[None], labels, groups, state)[0]
+    return jax.jit(step.objective_value)(program, logits[None], labels, None, groups, state)[0]
 
 
 def test_objectives_against_their_formulas():

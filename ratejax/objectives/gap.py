@@ -1,0 +1,251 @@
+"""A regularizer whose strength follows the over-confidence on examples that it withholds."""
+
+import math
+from collections.abc import Hashable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import entr
+
+from ratejax.core.devices import replicated
+from ratejax.core.inputs import (
+    Examples,
+    Per,
+    Values,
+    as_array,
+    as_floats,
+    as_indices,
+    check_indices,
+    checked_count,
+    checked_losses,
+    nan_unless,
+)
+from ratejax.objectives.batch import as_batch, of_all_devices
+from ratejax.objectives.predictions import checked_predictions
+from ratejax.objectives.transforms import LossTransform, check_state
+
+# docs/results.md has the search that fixed these.
+_SOFTENING = 3.0  # the temperature at which two views are compared
+_RENEWAL = 0.5  # a visit's share of an example's memory
+_MOST_PULL = 0.8
+_CAUTION = 0.5  # standard errors that the gap must exceed
+
+_GOLDEN = 2654435769  # 2³²/φ, whose multiples spread evenly over any stretch or stride of ids
+_MOST_REMEMBERED = 2**31  # examples × classes: 8 GB
+
+
+class GapState(NamedTuple):
+    """The state of `gap_transform`. A batch that is not finite leaves it as it was.
+
+    Attributes:
+        step: The number of steps taken.
+        pull: The memory's share of the objective, from 0 to 0.8.
+        moments: Over about the last epoch's withheld examples: the mean gap, its mean square, and
+            the mean loss.
+        phase: Decides which examples are withheld.
+        memory: Each example's softened past predictions; zeros before its first visit.
+    """
+
+    step: Array
+    pull: Array
+    moments: Array
+    phase: Array
+    memory: Array
+
+
+class GapDiagnostics(NamedTuple):
+    """What `gap_transform` did on one step. No gradient flows through it.
+
+    Attributes:
+        gap: The withheld examples' recent log loss, less the loss that the model expects there,
+            which is its entropy. It is positive for an over-confident model.
+        pull: The memory's share of the objective. At 0 the objective is the mean loss.
+        regularizer: The objective less the mean loss of the examples that it trains on.
+        converged: Whether the batch was finite.
+    """
+
+    gap: Array
+    pull: Array
+    regularizer: Array
+    converged: Array
+
+
+def _withheld_count(num_examples: int) -> float:
+    """Their noise falls as the root of their number, and their cost grows as their share."""
+    return min(1.5 * math.sqrt(num_examples), num_examples / 20)
+
+
+def _is_withheld(ids: Array, state: GapState) -> Array:
+    share = _withheld_count(len(state.memory)) / len(state.memory)
+    return ids.astype(jnp.uint32) * np.uint32(_GOLDEN) + state.phase < np.uint32(share * 2**32)
+
+
+def _steered(state: GapState, losses: Array, logits: Array, counts: Array, size: Array) -> GapState:
+    """The moments and the pull after a batch of `size`, whose withheld examples have `counts`."""
+    gaps = losses - entr(jax.nn.softmax(logits)).sum(-1)
+    count = max(_withheld_count(len(state.memory)), 1)
+    news = jnp.stack([gaps, gaps**2, losses]).astype(jnp.float32) - state.moments[:, None]
+    change = jnp.sum(news * counts[None], axis=1, where=counts[None] > 0)
+    gap, square, loss = moments = state.moments + change / jnp.maximum(counts.sum(), count)
+    excess = gap - _CAUTION * jnp.sqrt(jnp.maximum(square - gap**2, 0) / count)
+    rise = size / len(state.memory) * excess / jnp.maximum(loss, 1e-9)
+    return state._replace(moments=moments, pull=jnp.clip(state.pull + rise, 0, _MOST_PULL))
+
+
+def _mean(terms: Array, weights: Array) -> Array:
+    total = jnp.sum(weights)
+    return jnp.sum(terms * weights) / jnp.where(total > 0, total, 1)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _update(
+    per: Per | None,
+    axis_name: Hashable | None,
+    state: GapState,
+    examples: Examples,
+    logits: Array,
+    ids: Array,
+) -> tuple[Array, GapState, GapDiagnostics]:
+    batch = as_batch(examples, None, ..., per, axis_name, ids)
+    assert batch.groups is not None
+    dtype, (n, classes) = batch.losses.dtype, state.memory.shape
+    kept = (batch.weights != 0) & ~batch.empty
+    ids, known = as_indices(batch.groups, n)
+    logits = replicated(as_floats(logits, "logits")).reshape(-1, classes)
+    logits = of_all_devices(logits.T, axis_name).T
+    logits = jnp.where(kept[:, None], logits.astype(dtype), 0)
+    losses = jnp.where(kept, batch.losses + batch.origin, 0)
+    size, withheld = jnp.sum(kept, dtype=jnp.float32), _is_withheld(ids, state)
+    weights = jnp.where(kept, batch.weights / _mean(batch.weights, kept.astype(dtype)), 0)
+
+    counts = jnp.where(withheld, weights, 0).astype(jnp.float32)
+    steered = _steered(state, *lax.stop_gradient((losses, logits, counts)), size)
+
+    recalled = state.memory.at[ids].get(mode="clip")
+    seen, logs = recalled.any(-1), jax.nn.log_softmax(logits / _SOFTENING)
+    past = recalled.astype(dtype)
+    divergences = -jnp.sum(entr(past) + past * jnp.where(past > 0, logs, 0), axis=-1)
+    # Softening shrinks the gradient by the square of the temperature.
+    changes = jnp.where(seen, _SOFTENING**2 * divergences - losses, 0)
+    trained = jnp.where(withheld, 0, weights)
+    regularizer = steered.pull.astype(dtype) * _mean(changes, trained)
+    value = _mean(losses, trained) + regularizer
+
+    valid = jnp.all((known & (weights > 0) & ~jnp.isnan(logs).any(-1)) | ~kept)
+    valid &= jnp.isfinite(value)
+    present = lax.stop_gradient(jnp.exp(logs)).astype(jnp.float32)
+    rows = jnp.where(seen[:, None], recalled + _RENEWAL * (present - recalled), present)
+    # Only the batch's rows are touched, as a step must not cost a pass over the memory.
+    memory = state.memory.at[jnp.where(kept & valid, ids, n)].set(rows, mode="drop")
+    state = state._replace(
+        step=state.step + valid.astype(jnp.int32),
+        pull=jnp.where(valid, steered.pull, state.pull),
+        moments=jnp.where(valid, steered.moments, state.moments),
+        memory=memory,
+    )
+    info = GapDiagnostics(state.moments[0], state.pull, lax.stop_gradient(regularizer), valid)
+    return value * nan_unless(valid, dtype), state, info
+
+
+def _checked_views(
+    examples: Examples, logits: Values | None, ids: Values | None, shape: tuple[int, int]
+) -> tuple[Any, Any]:
+    """The logits and ids of the examples, for a memory of this shape, ready to pass into jit."""
+    if logits is None or ids is None:
+        raise TypeError(
+            "This transform remembers each example's predictions. Pass update the `logits=` behind "
+            "the losses, and `ids=`, each example's row in the training set."
+        )
+    own, ids = np.shape(examples.losses), as_array(ids, keep_integers=True)
+    logits = checked_predictions(logits, 0).logits
+    if np.shape(logits) != (*own, shape[1]) or np.shape(ids) != own:
+        raise ValueError(
+            f"Losses of shape {own} need `logits` of shape {(*own, shape[1])} and `ids` of shape "
+            f"{own}, got {np.shape(logits)} and {np.shape(ids)}. Each token needs an id of its own."
+        )
+    remedy = "An id is the example's row in the training set, the same in every epoch."
+    check_indices(ids, examples.counted, "ids", shape[0], remedy)
+    return logits, ids
+
+
+def gap_transform(
+    num_examples: int, num_classes: int, *, key: Array | None = None
+) -> LossTransform:
+    """The mean loss until a classifier grows over-confident, and then the restraint it needs.
+
+    It withholds about 1.5·√n of the n examples, 5% at most: they pass through the model, but their
+    labels are never trained on. While their log loss exceeds the model's entropy on them, `pull`
+    rises, and otherwise it falls to 0. Each other example's loss becomes
+
+        (1 - pull)·ℓ  +  pull · 9·KL(its remembered prediction ‖ its present one)
+
+    with both predictions at temperature 3. The memory is a second view that costs no pass, only
+    4·n·classes bytes. Donate the state to your jitted step, or each step will copy it.
+
+    Beside the log losses, `update` takes their `logits=`, of shape (..., classes), and `ids=`: each
+    example's row in the training set, the same in every epoch. For tokens, pass per="token".
+
+    Args:
+        num_examples: n, the number of training examples or tokens.
+        num_classes: The number of classes.
+        key: A PRNG key that decides which examples are withheld; by default a fixed choice.
+
+    Returns:
+        A `LossTransform` with a `GapState`, which reports `GapDiagnostics`.
+
+    Examples:
+        >>> transform = rj.gap_transform(num_examples=50_000, num_classes=3)
+        >>> logits, labels, ids = jnp.zeros((2, 3)), jnp.array([0, 2]), jnp.array([17, 4021])
+        >>> losses = rj.log_loss(logits, labels)
+        >>> value, state, info = transform.update(losses, transform.init(), logits=logits, ids=ids)
+        >>> print(f"{value:.3f}", info.pull)
+        1.099 0.0
+
+    References:
+        The memory is that of temporal ensembling (Laine and Aila, 2017) and of progressive
+        self-distillation (Kim et al., 2021). AdaFocal (Ghosh et al., 2022) steers a loss by
+        held-out data.
+    """
+    shape = checked_count(num_examples, "num_examples"), checked_count(num_classes, "num_classes")
+    shape = shape[0], max(shape[1], 2)  # one binary logit stands for two classes
+    if math.prod(shape) > _MOST_REMEMBERED:
+        raise ValueError(
+            f"Remembering {shape[0]:,} examples of {shape[1]:,} classes would take "
+            f"{4e-9 * math.prod(shape):,.0f} GB, and the limit is 8.6. Train on the mean loss, and "
+            "then use rj.fit_temperature."
+        )
+
+    def init() -> GapState:
+        phase = jax.random.bits(jax.random.key(0) if key is None else key, (), jnp.uint32)
+        pull, moments, memory = (jnp.zeros(x, jnp.float32) for x in ((), 3, shape))
+        return GapState(jnp.zeros((), jnp.int32), pull, moments, phase, memory)
+
+    def update(
+        losses: Values,
+        state: Any,
+        *,
+        weights: Values | None = None,
+        where: Values | None = None,
+        groups: Values | None = None,
+        logits: Values | None = None,
+        ids: Values | None = None,
+        per: Per | None = None,
+        key: Array | None = None,
+        axis_name: Hashable | None = None,
+    ) -> tuple[Array, Any, Any]:
+        check_state(state, first_state)
+        if state.memory.shape != shape:
+            raise ValueError(f"`state` has a memory of shape {state.memory.shape}, not {shape}.")
+        if per == "sequence":
+            raise ValueError('This transform remembers each token. Pass per="token".')
+        examples = checked_losses(losses, weights, where, per=per)
+        return _update(
+            per, axis_name, state, examples, *_checked_views(examples, logits, ids, shape)
+        )
+
+    first_state = jax.eval_shape(init)
+    return LossTransform(init, update)
