@@ -5,7 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from ratejax.core import tilts
 from ratejax.core.grid import Grid, checked_grid, grid_duals
@@ -31,8 +31,6 @@ def split(weights: Array, overlap: Array) -> tuple[Array, Array]:
     """The weights of S₁ and S₂: the first and last max(1, ⌊n(1 + ρ)/2⌋) of n valid examples."""
     overlap = as_floats(overlap, "overlap")
     valid = jnp.asarray(weights != 0, jnp.int32)
-    if len(valid) > 2**14:  # if they are constant, XLA would count them for seconds as it compiles
-        valid = lax.optimization_barrier(valid)
     rank = jnp.cumsum(valid, dtype=jnp.int32)
     n = rank[-1]
     # 0.7 is stored as a little less, yet 0.7 of 10 examples is meant to be 7.

@@ -63,3 +63,9 @@ def test_loops_scatters_gathers_and_sorts(name):
         assert (
             Counter(re.findall(r'stablehlo\.(while|scatter|gather|sort)[("]', module)) == expected
         )
+
+
+@pytest.mark.parametrize("name", ["fixed λ", "group DRO", "gap"])
+def test_the_weights_of_a_long_batch_are_kept_from_constant_folding(name):
+    step = jax.make_jaxpr(STEPS[name][0])(jax.ShapeDtypeStruct((N,), np.float32), LABELS)
+    assert "optimization_barrier" in str(step)
