@@ -58,10 +58,10 @@ def as_batch(
             lambda x: x.at[..., order].get(unique_indices=True), (losses, weights, groups)
         )
 
-    weights = jnp.ones_like(losses) if weights is None else weights
+    unweighted, weights = weights is None, jnp.ones_like(losses) if weights is None else weights
     if weights.size > 2**14:  # if they are constant, XLA would sum them for seconds as it compiles
         weights = lax.optimization_barrier(weights)
-    empty = jnp.all(weights == 0, axis=-1, keepdims=True)
+    empty = jnp.all(weights == 0, axis=-1, keepdims=True) & (not unweighted)
     losses, weights = jnp.where(empty, 0, losses), jnp.where(empty, 1, weights)
     groups = None if groups is None else jnp.where(empty, jnp.zeros_like(groups), groups)
     return Batch(losses, weights, groups, jnp.where(empty[..., 0], 0, origin), empty[..., 0])
