@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import Tracer
 from jax.scipy.special import entr
 
 from ratejax.core.devices import replicated
@@ -25,7 +26,7 @@ from ratejax.core.inputs import (
     nan_unless,
 )
 from ratejax.objectives.batch import as_batch, of_all_devices
-from ratejax.objectives.predictions import checked_predictions
+from ratejax.objectives.predictions import CONVINCING, checked_predictions
 from ratejax.objectives.transforms import LossTransform, check_state
 
 # docs/results.md has the search that fixed these.
@@ -34,6 +35,7 @@ _RENEWAL = 0.5  # a visit's share of an example's memory
 _MOST_PULL = 0.8
 _CAUTION = 0.5  # standard errors that the gap must exceed
 
+_LEAST_LOG = -30.0  # a class that a visit rules out must not make the divergence infinite
 _GOLDEN = 2654435769  # 2³²/φ, whose multiples spread evenly over any stretch or stride of ids
 _MOST_REMEMBERED = 2**31  # examples × classes: 8 GB
 
@@ -44,8 +46,9 @@ class GapState(NamedTuple):
     Attributes:
         step: The number of steps taken.
         pull: The memory's share of the objective, from 0 to 0.8.
-        moments: Over about the last epoch's withheld examples: the mean gap, its mean square, and
-            the mean loss.
+        moments: Means over about the last epoch. Of the withheld examples: the loss, the loss less
+            the entropy, and the square of that. Of the others: the loss.
+        visits: How many examples have been visited.
         phase: Decides which examples are withheld.
         memory: Each example's softened past predictions; zeros before its first visit.
     """
@@ -53,6 +56,7 @@ class GapState(NamedTuple):
     step: Array
     pull: Array
     moments: Array
+    visits: Array
     phase: Array
     memory: Array
 
@@ -61,15 +65,19 @@ class GapDiagnostics(NamedTuple):
     """What `gap_transform` did on one step. No gradient flows through it.
 
     Attributes:
-        gap: The withheld examples' recent log loss, less the loss that the model expects there,
-            which is its entropy. It is positive for an over-confident model.
+        gap: The withheld examples' recent log loss, less the model's entropy on them or less the
+            training loss, whichever is larger.
         pull: The memory's share of the objective. At 0 the objective is the mean loss.
-        regularizer: The objective less the mean loss of the examples that it trains on.
-        converged: Whether the batch was finite.
+        visited: The share of the examples that it has met. If this is not near 1 after an epoch,
+            `ids` or `num_examples` is wrong.
+        regularizer: The objective less the mean loss of the examples that it trains on. It may be
+            negative.
+        converged: Whether the batch was finite, and its ids were in range.
     """
 
     gap: Array
     pull: Array
+    visited: Array
     regularizer: Array
     converged: Array
 
@@ -84,15 +92,29 @@ def _is_withheld(ids: Array, state: GapState) -> Array:
     return ids.astype(jnp.uint32) * np.uint32(_GOLDEN) + state.phase < np.uint32(share * 2**32)
 
 
-def _steered(state: GapState, losses: Array, logits: Array, counts: Array, size: Array) -> GapState:
-    """The moments and the pull after a batch of `size`, whose withheld examples have `counts`."""
-    gaps = losses - entr(jax.nn.softmax(logits)).sum(-1)
-    count = max(_withheld_count(len(state.memory)), 1)
-    news = jnp.stack([gaps, gaps**2, losses]).astype(jnp.float32) - state.moments[:, None]
-    change = jnp.sum(news * counts[None], axis=1, where=counts[None] > 0)
-    gap, square, loss = moments = state.moments + change / jnp.maximum(counts.sum(), count)
-    excess = gap - _CAUTION * jnp.sqrt(jnp.maximum(square - gap**2, 0) / count)
-    rise = size / len(state.memory) * excess / jnp.maximum(loss, 1e-9)
+def _gap(moments: Array) -> Array:
+    """A model that is as wrong on its training examples needs more training, not restraint."""
+    loss, surprise, _, training_loss = moments
+    return jnp.minimum(surprise, loss - training_loss)
+
+
+def _steered(
+    state: GapState, losses: Array, logits: Array, weights: Array, withheld: Array
+) -> GapState:
+    """The moments and the pull after a batch, whose weights have a mean of 1."""
+    n = len(state.memory)
+    count = max(_withheld_count(n), 1)
+    surprises = losses - entr(jax.nn.softmax(logits)).sum(-1)
+    news = jnp.stack([losses, surprises, surprises**2, losses]).astype(jnp.float32)
+    weights = weights.astype(jnp.float32)
+    apart, trained = (jnp.where(x, weights, 0) for x in (withheld, ~withheld))
+    shares = jnp.stack([apart / count] * 3 + [trained / max(n - count, 1)])
+    changes = jnp.sum((news - state.moments[:, None]) * shares, axis=1)
+    moments = state.moments + changes / jnp.maximum(shares.sum(1), 1)
+    loss, surprise, square, _ = moments
+    error = jnp.sqrt(jnp.maximum(square - surprise**2, 0) / count)
+    epochs = jnp.sum(weights != 0, dtype=jnp.float32) / n
+    rise = epochs * (_gap(moments) - _CAUTION * error) / jnp.maximum(loss, 1e-9)
     return state._replace(moments=moments, pull=jnp.clip(state.pull + rise, 0, _MOST_PULL))
 
 
@@ -119,16 +141,15 @@ def _update(
     logits = of_all_devices(logits.T, axis_name).T
     logits = jnp.where(kept[:, None], logits.astype(dtype), 0)
     losses = jnp.where(kept, batch.losses + batch.origin, 0)
-    size, withheld = jnp.sum(kept, dtype=jnp.float32), _is_withheld(ids, state)
+    withheld = _is_withheld(ids, state)
     weights = jnp.where(kept, batch.weights / _mean(batch.weights, kept.astype(dtype)), 0)
 
-    counts = jnp.where(withheld, weights, 0).astype(jnp.float32)
-    steered = _steered(state, *lax.stop_gradient((losses, logits, counts)), size)
+    steered = _steered(state, *lax.stop_gradient((losses, logits, weights)), withheld)
 
     recalled = state.memory.at[ids].get(mode="clip")
     seen, logs = recalled.any(-1), jax.nn.log_softmax(logits / _SOFTENING)
     past = recalled.astype(dtype)
-    divergences = -jnp.sum(entr(past) + past * jnp.where(past > 0, logs, 0), axis=-1)
+    divergences = -jnp.sum(entr(past) + past * jnp.maximum(logs, _LEAST_LOG), axis=-1)
     # Softening shrinks the gradient by the square of the temperature.
     changes = jnp.where(seen, _SOFTENING**2 * divergences - losses, 0)
     trained = jnp.where(withheld, 0, weights)
@@ -145,10 +166,20 @@ def _update(
         step=state.step + valid.astype(jnp.int32),
         pull=jnp.where(valid, steered.pull, state.pull),
         moments=jnp.where(valid, steered.moments, state.moments),
+        visits=state.visits + jnp.sum(kept & valid & ~seen, dtype=jnp.int32),
         memory=memory,
     )
-    info = GapDiagnostics(state.moments[0], state.pull, lax.stop_gradient(regularizer), valid)
+    visited = jnp.minimum(state.visits.astype(jnp.float32) / n, 1)
+    added = lax.stop_gradient(regularizer)
+    info = GapDiagnostics(_gap(state.moments), state.pull, visited, added, valid)
     return value * nan_unless(valid, dtype), state, info
+
+
+def _mostly_repeated(ids: Any, kept: Any, num_examples: int) -> bool:
+    if isinstance(ids, Tracer) or isinstance(kept, Tracer):
+        return False
+    used = np.asarray(ids)[np.broadcast_to(kept is None or kept, np.shape(ids)).astype(bool)]
+    return 4 * len(np.unique(used)) < min(len(used), num_examples) and len(used) >= CONVINCING
 
 
 def _checked_views(
@@ -162,13 +193,19 @@ def _checked_views(
         )
     own, ids = np.shape(examples.losses), as_array(ids, keep_integers=True)
     logits = checked_predictions(logits, 0).logits
-    if np.shape(logits) != (*own, shape[1]) or np.shape(ids) != own:
+    if np.shape(logits)[:-1] != own or np.shape(ids) != own:
         raise ValueError(
-            f"Losses of shape {own} need `logits` of shape {(*own, shape[1])} and `ids` of shape "
-            f"{own}, got {np.shape(logits)} and {np.shape(ids)}. Each token needs an id of its own."
+            f"Each loss needs a row of `logits` and one of `ids`, but the shapes are {own}, "
+            f"{np.shape(logits)} and {np.shape(ids)}. For a binary logit, pass logits[..., None]."
+        )
+    if (classes := np.shape(logits)[-1]) != shape[1]:
+        raise ValueError(
+            f"`num_classes` is {shape[1]}, but `logits` has {classes}. Set them alike."
         )
     remedy = "An id is the example's row in the training set, the same in every epoch."
-    check_indices(ids, examples.counted, "ids", shape[0], remedy)
+    check_indices(ids, kept := examples.counted, "ids", shape[0], remedy)
+    if jnp.result_type(ids) == np.bool_ or _mostly_repeated(ids, kept, shape[0]):
+        raise ValueError(f"`ids` takes too few values: it may hold labels or a mask. {remedy}")
     return logits, ids
 
 
@@ -177,13 +214,14 @@ def gap_transform(
 ) -> LossTransform:
     """The mean loss until a classifier grows over-confident, and then the restraint it needs.
 
-    It withholds about 1.5·√n of the n examples, 5% at most: they pass through the model, but their
-    labels are never trained on. While their log loss exceeds the model's entropy on them, `pull`
-    rises, and otherwise it falls to 0. Each other example's loss becomes
+    It withholds about 1.5·√n of the n examples, or 5% if that is fewer: they pass through the
+    model, but their labels are never trained on. While their log loss exceeds both the training
+    loss and the model's entropy on them, `pull` rises, and otherwise it falls to 0. Each other
+    example's loss becomes
 
         (1 - pull)·ℓ  +  pull · 9·KL(its remembered prediction ‖ its present one)
 
-    with both predictions at temperature 3. The memory is a second view that costs no pass, only
+    with both predictions softened to softmax(logits/3). Remembering them costs no pass, only
     4·n·classes bytes. Donate the state to your jitted step, or each step will copy it.
 
     Beside the log losses, `update` takes their `logits=`, of shape (..., classes), and `ids=`: each
@@ -191,7 +229,7 @@ def gap_transform(
 
     Args:
         num_examples: n, the number of training examples or tokens.
-        num_classes: The number of classes.
+        num_classes: The number of classes; 2 for one binary logit.
         key: A PRNG key that decides which examples are withheld; by default a fixed choice.
 
     Returns:
@@ -212,6 +250,8 @@ def gap_transform(
     """
     shape = checked_count(num_examples, "num_examples"), checked_count(num_classes, "num_classes")
     shape = shape[0], max(shape[1], 2)  # one binary logit stands for two classes
+    if isinstance(key, int):
+        raise TypeError(f"`key` is a PRNG key: pass jax.random.key({key}).")
     if math.prod(shape) > _MOST_REMEMBERED:
         raise ValueError(
             f"Remembering {shape[0]:,} examples of {shape[1]:,} classes would take "
@@ -221,8 +261,9 @@ def gap_transform(
 
     def init() -> GapState:
         phase = jax.random.bits(jax.random.key(0) if key is None else key, (), jnp.uint32)
-        pull, moments, memory = (jnp.zeros(x, jnp.float32) for x in ((), 3, shape))
-        return GapState(jnp.zeros((), jnp.int32), pull, moments, phase, memory)
+        pull, moments, memory = (jnp.zeros(x, jnp.float32) for x in ((), 4, shape))
+        step, visits = (jnp.zeros((), jnp.int32) for _ in range(2))
+        return GapState(step, pull, moments, visits, phase, memory)
 
     def update(
         losses: Values,

@@ -41,17 +41,19 @@ step = jax.jit(jax.value_and_grad(objective, has_aux=True))
 
 @pytest.fixture(scope="module")
 def state():
-    """Random logits are over-confident, so the pull is on after one epoch."""
-    return step(LOGITS, TRANSFORM.init())[0][1][0]
+    """After one epoch, and with the pull on."""
+    return step(LOGITS, TRANSFORM.init())[0][1][0]._replace(pull=jnp.float32(0.5))
 
 
 def test_steps_against_a_plain_account():
     apart, memory, moments, pull = np.asarray(withheld(TRANSFORM, N)), {}, np.zeros(3), 0.0
+    fit = 0.0
     state, rng, pulls = TRANSFORM.init(), np.random.default_rng(1), []
-    for scale in [3] * 12 + [-1] * 12:  # over-confident, then right and timid
+    for overfits in [True] * 12 + [False] * 12:
         ids = rng.permutation(N)[:100]
         labels, noise = LABELS[ids], rng.normal(size=(100, CLASSES))
-        logits = scale * noise if scale > 0 else np.eye(CLASSES)[labels] + noise / 10
+        right = np.eye(CLASSES)[labels]
+        logits = 3 * noise + 4 * right * ~apart[ids, None] if overfits else right + noise / 10
         (value, (state, info)), slopes = step(np.float32(logits), state, ids, labels)
 
         p, soft, out = softmax(logits, 1), softmax(logits / 3, 1), apart[ids]
@@ -59,7 +61,9 @@ def test_steps_against_a_plain_account():
         gaps = losses - entropy(p, axis=1)
         moments += (np.stack([gaps, gaps**2, losses], 1)[out] - moments).sum(0) / 20
         error = np.sqrt((moments[1] - moments[0] ** 2) / 20)
-        pull = np.clip(pull + (moments[0] - error / 2) / moments[2] / 4, 0, 0.8)
+        fit += (losses[~out] - fit).sum() / 380
+        gap = min(moments[0], moments[2] - fit)
+        pull = np.clip(pull + (gap - error / 2) / moments[2] / 4, 0, 0.8)
         shares = pull * np.array([i in memory for i in ids])
         past = np.stack([memory.get(i, x) for i, x in zip(ids, soft, strict=True)])
         terms = (1 - shares) * losses + shares * 9 * entropy(past, soft, axis=1)
@@ -67,7 +71,8 @@ def test_steps_against_a_plain_account():
         expected += shares[:, None] * 3 * (soft - past)
         memory |= dict(zip(ids, (past + soft) / 2, strict=True))
 
-        assert_allclose([value, info.pull, info.gap], [terms[~out].mean(), pull, moments[0]], 2e-4)
+        assert_allclose([value, info.pull, info.gap], [terms[~out].mean(), pull, gap], 2e-4, 1e-5)
+        assert_allclose(info.visited, len(memory) / N)
         assert_allclose(info.regularizer, (terms - losses)[~out].mean(), atol=1e-4)
         assert_allclose(slopes, expected * ~out[:, None] / (~out).sum(), atol=1e-5)
         pulls.append(pull)
@@ -130,11 +135,26 @@ def test_binary_logits_and_classes_that_are_ruled_out():
         def value(z, state, transform=transform):
             return transform.update(rj.log_loss(z, LABELS % 2), state, logits=z, ids=IDS)[:2]
 
-        state = value(logits[::-1], transform.init())[1]
+        state = value(logits[::-1], transform.init())[1]._replace(pull=jnp.float32(0.5))
         (result, _), slopes = jax.value_and_grad(value, has_aux=True)(logits, state)
         assert np.isfinite(slopes).all()
         found.append(result)
     assert_allclose(found, found[0], 1e-5)
+
+
+def test_a_class_that_only_a_later_visit_rules_out(state):
+    logits = np.where([True, True, False], LOGITS, -np.inf)
+    (value, _), slopes = step(logits, state, IDS, LABELS % 2)
+    assert np.isfinite([value, *slopes.ravel()]).all()
+
+
+def test_no_pull_while_the_model_is_as_wrong_on_its_training_examples():
+    """As at a start with large logits, to which the memory would else hold it."""
+    state = TRANSFORM.init()
+    for scale in range(30, 20, -1):
+        logits = np.float32(scale * np.eye(CLASSES)[(LABELS + 1) % CLASSES])
+        state, info = step(logits, state)[0][1]
+        assert info.pull == 0
 
 
 def test_microbatches_combinations_and_strict_types(state):
@@ -160,8 +180,9 @@ def test_microbatches_combinations_and_strict_types(state):
     [
         ({"ids": None}, TypeError, "row in the training set"),
         ({"ids": IDS + 1}, ValueError, "between 0 and 399"),
-        ({"ids": IDS[:5]}, ValueError, "`ids` of shape"),
-        ({"logits": LOGITS[:, :2]}, ValueError, "`logits` of shape"),
+        ({"ids": IDS[:5]}, ValueError, "one of `ids`"),
+        ({"ids": LABELS}, ValueError, "may hold labels"),
+        ({"logits": LOGITS[:, :2]}, ValueError, "`num_classes` is 3"),
         ({"logits": softmax(LOGITS, 1)}, ValueError, "are probabilities"),
         ({"per": "sequence"}, ValueError, "each token"),
         ({"state": rj.gap_transform(9, CLASSES).init()}, ValueError, "memory of shape"),

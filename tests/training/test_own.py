@@ -222,3 +222,22 @@ def test_a_loss_that_explodes_and_stays_finite_is_no_result(tmp_path):
 def test_what_counts_as_an_explosion(losses, test, peak):
     history = [{"objective": x, "train_nll": x, "test_nll": test} for x in losses]
     assert explosion(history, Y) == peak
+
+
+def test_the_gap_regularizer_by_name_resumes_and_equals_one_s_own(tmp_path):
+    named, given = replace(CONFIG, objective="gap", seed=4), {"model": Tiny(), "data": DATA}
+    with pytest.raises(ZeroDivisionError):
+        quiet(named, tmp_path, **given, on_epoch=lambda line: 1 / (line["epoch"] - 2))
+    resumed = quiet(named, tmp_path, **given)[1]
+    own = rj.gap_transform(36, 3, key=jax.random.key(4))
+    unbroken = quiet(replace(CONFIG, seed=4), **given, objective=own)[1]
+    assert_allclose(resumed.logits["test"], unbroken.logits["test"], 1e-5)
+    assert resumed.history[-1]["visited"] == 1
+    with pytest.raises(ValueError, match="between 0 and 9"):
+        quiet(CONFIG, **given, objective=rj.gap_transform(10, 3))
+
+
+def test_an_objective_gets_only_the_keywords_that_it_takes():
+    plain = rj.LossTransform(tuple, lambda losses, state: (losses.mean(), state, {}))
+    runs = (quiet(CONFIG, model=Tiny(), data=DATA, objective=x)[1] for x in (plain, None))
+    assert_allclose(*(run.logits["test"] for run in runs), 1e-5)
