@@ -47,7 +47,7 @@ class GapState(NamedTuple):
         step: The number of steps taken.
         pull: The memory's share of the objective, from 0 to 0.8.
         moments: Means over about the last epoch. Of the withheld examples: the loss, the loss less
-            the entropy, and the square of that. Of the others: the loss.
+            the entropy, and the square of that. Of the others: the loss and the entropy.
         visits: How many examples have been visited.
         phase: Decides which examples are withheld.
         memory: Each example's softened past predictions; zeros before its first visit.
@@ -94,7 +94,7 @@ def _is_withheld(ids: Array, state: GapState) -> Array:
 
 def _gap(moments: Array) -> Array:
     """A model that is as wrong on its training examples needs more training, not restraint."""
-    loss, surprise, _, training_loss = moments
+    loss, surprise, _, training_loss, _ = moments
     return jnp.minimum(surprise, loss - training_loss)
 
 
@@ -104,18 +104,21 @@ def _steered(
     """The moments and the pull after a batch, whose weights have a mean of 1."""
     n = len(state.memory)
     count = max(_withheld_count(n), 1)
-    surprises = losses - entr(jax.nn.softmax(logits)).sum(-1)
-    news = jnp.stack([losses, surprises, surprises**2, losses]).astype(jnp.float32)
+    entropies = entr(jax.nn.softmax(logits)).sum(-1)
+    surprises = losses - entropies
+    news = jnp.stack([losses, surprises, surprises**2, losses, entropies]).astype(jnp.float32)
     weights = weights.astype(jnp.float32)
     apart, trained = (jnp.where(x, weights, 0) for x in (withheld, ~withheld))
-    shares = jnp.stack([apart / count] * 3 + [trained / max(n - count, 1)])
+    shares = jnp.stack([apart / count] * 3 + [trained / max(n - count, 1)] * 2)
     changes = jnp.sum((news - state.moments[:, None]) * shares, axis=1)
     moments = state.moments + changes / jnp.maximum(shares.sum(1), 1)
-    loss, surprise, square, _ = moments
+    loss, surprise, square, training_loss, training_entropy = moments
     error = jnp.sqrt(jnp.maximum(square - surprise**2, 0) / count)
     epochs = jnp.sum(weights != 0, dtype=jnp.float32) / n
     rise = epochs * (_gap(moments) - _CAUTION * error) / jnp.maximum(loss, 1e-9)
-    return state._replace(moments=moments, pull=jnp.clip(state.pull + rise, 0, _MOST_PULL))
+    # A model that is sure of its mistakes on training examples must not be held to them.
+    trust = jnp.clip(2 * training_entropy / jnp.maximum(training_loss, 1e-9) - 1, 0, 1)
+    return state._replace(moments=moments, pull=jnp.clip(state.pull + rise, 0, _MOST_PULL * trust))
 
 
 def _mean(terms: Array, weights: Array) -> Array:
@@ -261,7 +264,7 @@ def gap_transform(
 
     def init() -> GapState:
         phase = jax.random.bits(jax.random.key(0) if key is None else key, (), jnp.uint32)
-        pull, moments, memory = (jnp.zeros(x, jnp.float32) for x in ((), 4, shape))
+        pull, moments, memory = (jnp.zeros(x, jnp.float32) for x in ((), 5, shape))
         step, visits = (jnp.zeros((), jnp.int32) for _ in range(2))
         return GapState(step, pull, moments, visits, phase, memory)
 

@@ -30,6 +30,11 @@ def withheld(transform, n, classes=CLASSES):
     return jax.grad(lambda x: transform.update(x, transform.init(), **options)[0])(jnp.ones(n)) == 0
 
 
+def pulling(state):
+    """As if training had lately gone well, so that one batch of random logits leaves some pull."""
+    return state._replace(pull=jnp.float32(0.5), moments=state.moments.at[-1].set(1e4))
+
+
 def objective(logits, state, ids=IDS, labels=LABELS, **options):
     losses = rj.log_loss(logits, labels, where=options.get("where"))
     value, *rest = TRANSFORM.update(losses, state, logits=logits, ids=ids, **options)
@@ -42,18 +47,22 @@ step = jax.jit(jax.value_and_grad(objective, has_aux=True))
 @pytest.fixture(scope="module")
 def state():
     """After one epoch, and with the pull on."""
-    return step(LOGITS, TRANSFORM.init())[0][1][0]._replace(pull=jnp.float32(0.5))
+    return pulling(step(LOGITS, TRANSFORM.init())[0][1][0])
 
 
 def test_steps_against_a_plain_account():
     apart, memory, moments, pull = np.asarray(withheld(TRANSFORM, N)), {}, np.zeros(3), 0.0
-    fit = 0.0
+    fit = np.zeros(2)
     state, rng, pulls = TRANSFORM.init(), np.random.default_rng(1), []
     for overfits in [True] * 12 + [False] * 12:
         ids = rng.permutation(N)[:100]
         labels, noise = LABELS[ids], rng.normal(size=(100, CLASSES))
         right = np.eye(CLASSES)[labels]
-        logits = 3 * noise + 4 * right * ~apart[ids, None] if overfits else right + noise / 10
+        logits = (
+            np.where(apart[ids, None], 3 * noise, noise + 3 * right)
+            if overfits
+            else right + noise / 10
+        )
         (value, (state, info)), slopes = step(np.float32(logits), state, ids, labels)
 
         p, soft, out = softmax(logits, 1), softmax(logits / 3, 1), apart[ids]
@@ -61,9 +70,10 @@ def test_steps_against_a_plain_account():
         gaps = losses - entropy(p, axis=1)
         moments += (np.stack([gaps, gaps**2, losses], 1)[out] - moments).sum(0) / 20
         error = np.sqrt((moments[1] - moments[0] ** 2) / 20)
-        fit += (losses[~out] - fit).sum() / 380
-        gap = min(moments[0], moments[2] - fit)
-        pull = np.clip(pull + (gap - error / 2) / moments[2] / 4, 0, 0.8)
+        fit += (np.c_[losses, losses - gaps][~out] - fit).sum(0) / 380
+        gap = min(moments[0], moments[2] - fit[0])
+        most = 0.8 * np.clip(2 * fit[1] / fit[0] - 1, 0, 1)
+        pull = np.clip(pull + (gap - error / 2) / moments[2] / 4, 0, most)
         shares = pull * np.array([i in memory for i in ids])
         past = np.stack([memory.get(i, x) for i, x in zip(ids, soft, strict=True)])
         terms = (1 - shares) * losses + shares * 9 * entropy(past, soft, axis=1)
@@ -98,6 +108,7 @@ def test_masked_examples_count_as_absent(state):
     alone, expected = step(dirty[kept], state, IDS[kept], LABELS[kept])
     assert_close((masked, slopes[kept]), (alone, expected), rtol=1e-5, atol=1e-6)
     assert not slopes[~kept].any()
+    assert masked[1][1].pull > 0.1
 
     (value, (after, _)), slopes = step(dirty, state, where=np.zeros(N, bool))
     assert value == 0 == np.abs(slopes).max()
@@ -135,7 +146,7 @@ def test_binary_logits_and_classes_that_are_ruled_out():
         def value(z, state, transform=transform):
             return transform.update(rj.log_loss(z, LABELS % 2), state, logits=z, ids=IDS)[:2]
 
-        state = value(logits[::-1], transform.init())[1]._replace(pull=jnp.float32(0.5))
+        state = pulling(value(logits[::-1], transform.init())[1])
         (result, _), slopes = jax.value_and_grad(value, has_aux=True)(logits, state)
         assert np.isfinite(slopes).all()
         found.append(result)
@@ -148,11 +159,11 @@ def test_a_class_that_only_a_later_visit_rules_out(state):
     assert np.isfinite([value, *slopes.ravel()]).all()
 
 
-def test_no_pull_while_the_model_is_as_wrong_on_its_training_examples():
+def test_no_pull_while_the_model_is_sure_of_its_mistakes_in_training():
     """As at a start with large logits, to which the memory would else hold it."""
-    state = TRANSFORM.init()
+    state, apart = TRANSFORM.init(), withheld(TRANSFORM, N)
     for scale in range(30, 20, -1):
-        logits = np.float32(scale * np.eye(CLASSES)[(LABELS + 1) % CLASSES])
+        logits = np.float32(scale * np.eye(CLASSES)[(LABELS + (apart | (IDS % 4 == 0))) % CLASSES])
         state, info = step(logits, state)[0][1]
         assert info.pull == 0
 
@@ -203,7 +214,7 @@ def test_a_memory_that_cannot_fit_is_refused():
 @pytest.mark.parametrize(("n", "features", "most"), [(1000, 300, 0.75), (20_000, 5, 1.01)])
 def test_it_restrains_a_model_that_overfits_and_spares_one_that_does_not(n, features, most):
     """Logistic regression on labels that the first five features explain in part."""
-    transform, optimizer = rj.gap_transform(n, 4), optax.sgd(optax.cosine_decay_schedule(2, 2000))
+    transform, optimizer = rj.gap_transform(n, 4), optax.sgd(optax.cosine_decay_schedule(0.3, 2000))
 
     def test_loss(regularized, key):
         keys = jax.random.split(key, 4)
