@@ -6,26 +6,23 @@ from pathlib import Path
 import numpy as np
 
 from ratejax.studies.selection import grouped, interval
-from ratejax.training.objectives import OBJECTIVES
 
 # Each column's unit and decimals.
-FORMATS = {"top1": (100, 1), "nll": (1, 3), "ece": (1, 3), "scaled_nll": (1, 3)}
+FORMATS = {"top1": (100, 1), "nll": (1, 3), "scaled_nll": (1, 3)}
 DATA = {"cifar-10-batches-bin": "CIFAR-10", "cifar-100-binary": "CIFAR-100"}
-TARGET = "top1", "nll", "scaled_nll"
 
 
-def read(name):
-    with (Path(__file__).parent / f"results/{name}.csv").open(encoding="utf-8") as file:
-        return list(csv.DictReader(file))
+def read(*names):
+    runs = []
+    for name in names:
+        with (Path(__file__).parent / f"results/{name}.csv").open(encoding="utf-8") as file:
+            runs += csv.DictReader(file)
+    return runs
 
 
-def values(runs, split, metric):
-    return np.array([float(run[f"{split}_{metric}"]) for run in runs])
-
-
-def cell(numbers, metric, sign=""):
-    (unit, digits), (mean, spread) = FORMATS[metric], interval(list(numbers))
-    return f"{unit * mean:{sign}.{digits}f}" + f" ± {unit * spread:.{digits}f}" * (len(numbers) > 1)
+def values(runs, metric):
+    """Each seed's value on the test set."""
+    return {run["seed"]: float(run.get(f"test_{metric}", "nan")) for run in runs}
 
 
 def table(heads, rows):
@@ -33,79 +30,59 @@ def table(heads, rows):
 
 
 def method(run):
-    if run["strength"] == "0.0":
+    if run.get("strength") == "0.0":
         return "mean over two views"
-    return run["objective"] if run["weight_decay"] == "0.0005" else "mean, weight decay 0.005"
+    return "mean, weight decay 0.005" if run.get("weight_decay") == "0.005" else run["objective"]
 
 
-def pair(run):
+def task(run):
+    if "model" not in run:
+        return "byte-level language model"
     return f"{run['model']}, {DATA[run['data']]}"
 
 
-def search():
-    rows = []
-    for objective, runs in grouped(read("search"), method).items():
-        best = min(runs, key=lambda run: float(run["validation_nll"]))
-        names = [x for x in OBJECTIVES[objective].settings if best.get(x)]
-        tried = [
-            f"{x} {' '.join(sorted({f'{float(y[x]):g}' for y in runs}, key=float))}" for x in names
-        ]
-        chosen = [f"{x} {float(best[x]):g}" for x in names]
-        cells = [cell(values([best], "validation", x), x) for x in TARGET]
-        least = values(runs, "validation", "scaled_nll").min()
-        rows.append([objective, "; ".join(tried), "; ".join(chosen), *cells, f"{least:.3f}"])
-    return table(
-        ["objective", "tried", "chosen", "top-1 %", "NLL", "NLL at T", "least NLL at T"], rows
-    )
+def by_task(runs):
+    return {name: grouped(own, method) for name, own in grouped(runs, task).items()}
 
 
-def confirmation():
-    rows = []
-    for name, on_pair in PAIRS.items():
-        rows.append([f"**{name}**", *[""] * 6])
-        base = values(on_pair["mean"], "test", "nll").mean()
-        for label, runs in on_pair.items():
-            top1, nll, ece, scaled = (cell(values(runs, "test", x), x) for x in FORMATS)
-            change = f"{values(runs, 'test', 'nll').mean() / base - 1:+.0%}" * (label != "mean")
-            fitted = f"{values(runs, 'train', 'nll').mean():.2f}"
-            rows.append([label, fitted, top1, nll, change, ece, scaled])
-    return table(["", "train NLL", "top-1 %", "NLL", "against mean", "ECE", "NLL at T"], rows)
+def means(runs):
+    found = {x: np.mean([*values(runs, x).values()]) for x in FORMATS}
+    cells = (f"{FORMATS[x][0] * y:.{FORMATS[x][1]}f}" for x, y in found.items() if np.isfinite(y))
+    return " / ".join(cells)
 
 
-def against_control():
-    rows = []
-    for name, on_pair in PAIRS.items():
-        if control := on_pair.get("mean over two views"):
-            gains = (
-                values(on_pair["cross-view"], "test", x) - values(control, "test", x)
-                for x in TARGET
-            )
-            rows.append(
-                [name, *(cell(gain, x, "+") for gain, x in zip(gains, TARGET, strict=True))]
-            )
-    return table(["cross-view less its control", "top-1 points", "NLL", "NLL at T"], rows)
+def overview(tasks):
+    """A row for each objective, and a column for each task."""
+    methods = dict.fromkeys(name for runs in tasks.values() for name in runs)
+    rows = [[x, *(means(runs[x]) if x in runs else "" for runs in tasks.values())] for x in methods]
+    return table(["objective", *tasks], rows)
 
 
-def ideas():
-    runs = {run["name"]: run for run in read("ideas")}
+def change(runs, baseline, metric):
+    """Paired by seed: top-1 in points, and the others in per cent."""
+    own, other = values(runs, metric), values(baseline, metric)
+    seeds = [x for x in own if x in other]
+    if np.isnan(own[seeds[0]]):
+        return ""
+    unit = 1 if metric == "top1" else np.mean([other[x] for x in seeds])
+    changes = [100 * (own[x] - other[x]) / unit for x in seeds]
+    if len(seeds) < 3:  # an interval of two says nothing
+        return ", ".join(f"{x:+.1f}" for x in changes)
+    return "{:+.1f} ± {:.1f}".format(*interval(changes))
 
-    def cells(name):
-        return " / ".join(cell(values([runs[name]], "validation", x), x) for x in TARGET)
 
-    tried = (x for x in runs.values() if x["control"])
+def gap_against_mean(regimes):
     rows = [
-        [x["name"], x["passes"], cells(x["name"]), x["control"], cells(x["control"])] for x in tried
+        [name, regime, *(change(runs["gap"], runs["mean"], x) for x in FORMATS)]
+        for regime, tasks in regimes.items()
+        for name, runs in tasks.items()
     ]
-    return table(
-        ["idea", "passes", "top-1 / NLL / NLL at T", "its control", "top-1 / NLL / NLL at T"], rows
-    )
+    return table(["task", "regime", "top-1, points", "NLL, %", "NLL at T, %"], rows)
 
 
-PAIRS = {
-    name: grouped(runs, method)
-    for name, runs in grouped(read("confirm") + read("controls"), pair).items()
-}
-TABLES = [search(), confirmation(), ideas(), against_control()]
+FULL, SUBSETS = by_task(read("full", "language")), by_task(read("confirm", "controls", "gap"))
+REGIMES = {"underfits": FULL, "interpolates": SUBSETS}
+TABLES = [gap_against_mean(REGIMES), overview(FULL), overview(SUBSETS)]
 
 if __name__ == "__main__":
     print(*TABLES, sep="\n\n")

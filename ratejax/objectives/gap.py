@@ -29,7 +29,7 @@ from ratejax.objectives.batch import as_batch, of_all_devices
 from ratejax.objectives.predictions import CONVINCING, checked_predictions
 from ratejax.objectives.transforms import LossTransform, check_state
 
-# docs/results.md has the search that fixed these.
+# docs/results.md says how these were chosen.
 _SOFTENING = 3.0  # the temperature at which two views are compared
 _RENEWAL = 0.5  # a visit's share of an example's memory
 _MOST_PULL = 0.8
