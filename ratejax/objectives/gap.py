@@ -186,7 +186,7 @@ def _mostly_repeated(ids: Any, kept: Any, num_examples: int) -> bool:
 
 
 def _checked_views(
-    examples: Examples, logits: Values | None, ids: Values | None, shape: tuple[int, int]
+    examples: Examples, logits: Any, ids: Any, shape: tuple[int, int]
 ) -> tuple[Any, Any]:
     """The logits and ids of the examples, for a memory of this shape, ready to pass into jit."""
     if logits is None or ids is None:
