@@ -20,20 +20,21 @@ _compile_options = compiler.get_compile_options
 
 def _with_old_emitters(*args, env_options_overrides=None, **options):
     """These compile in half the time. JAX has no public way to set that for some programs only."""
-    overrides = {"xla_cpu_use_fusion_emitters": False} | (env_options_overrides or {})
+    overrides = dict(env_options_overrides or {})
+    if jax.config.read("jax_disable_most_optimizations"):
+        overrides["xla_cpu_use_fusion_emitters"] = False
     return _compile_options(*args, env_options_overrides=overrides, **options)
 
 
+if jax.__version_info__ < (0, 11):  # 0.12 lacks the option, and needs it less
+    compiler.get_compile_options = _with_old_emitters
+
+
 @pytest.fixture(autouse=True)
-def _quick_compiles(request, monkeypatch):
+def _quick_compiles(request):
     """Most tests spend their time compiling, so only those marked `optimized` get tuned code."""
     marked = request.node.get_closest_marker("optimized")
     jax.config.update("jax_disable_most_optimizations", not marked)
-    if not marked and jax.__version_info__ < (
-        0,
-        11,
-    ):  # later ones lack the option, and need it less
-        monkeypatch.setattr(compiler, "get_compile_options", _with_old_emitters)
 
 
 @pytest.fixture(autouse=True)
