@@ -1,5 +1,6 @@
 """Objectives with schedules, state and diagnostics, in the manner of Optax's transformations."""
 
+import inspect
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -124,6 +125,18 @@ def check_state(state: Any, expected: Any) -> None:
             f"`state` is not this transform's: got {type(state).__name__}. Call "
             "update(losses, state) with the state from `init()` or from the last update."
         )
+
+
+def keywords_for(transform: LossTransform, **keywords: Any) -> dict[str, Any]:
+    """The keywords for its `update`. A user's own need not take those that it would ignore."""
+    taken = inspect.signature(transform.update).parameters
+    takes_all = any(x.kind is x.VAR_KEYWORD for x in taken.values())
+    unwanted = {
+        name
+        for name in ("groups", "logits", "ids")
+        if keywords.get(name) is None or not (takes_all or name in taken)
+    }
+    return {name: x for name, x in keywords.items() if name not in unwanted}
 
 
 def loss_transform(
@@ -374,7 +387,7 @@ def combine(*transforms: LossTransform) -> LossTransform:
     def update(losses: Values, state: Any, **options: Any) -> tuple[Array, Any, Any]:
         check_state(state, first_state)
         pairs = zip(transforms, state, strict=True)
-        results = [part.update(losses, own, **options) for part, own in pairs]
+        results = [part.update(losses, own, **keywords_for(part, **options)) for part, own in pairs]
         values, states, diagnostics = zip(*results, strict=True)
         mean = plain.update(losses, step_count(), **options)[0]
         return sum(values) - (len(transforms) - 1) * mean, states, diagnostics

@@ -1,6 +1,5 @@
 """The trainer's objectives. Flags, sweep axes and labels derive from their table."""
 
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -45,14 +44,6 @@ class Objective:
     losses: Callable[..., Array] | None = None  # of each view's logits, the labels and the settings
     views: int = 1  # passes over each batch
     needs: tuple[str, ...] = ()  # what else `transform` takes: `key`, or fields of `Sizes`
-
-
-def keywords_for(transform: Any, logits: Any, ids: Any, groups: Any) -> dict[str, Any]:
-    """What a step passes to `update` beside the losses. A user's own may take only some."""
-    taken = inspect.signature(transform.update).parameters
-    takes_all = any(x.kind is x.VAR_KEYWORD for x in taken.values())
-    offered = {"logits": logits, "ids": ids, "groups": groups}
-    return {k: x for k, x in offered.items() if x is not None and (takes_all or k in taken)}
 
 
 def _smoothed(views: Array, labels: Array, smoothing: Any) -> Array:

@@ -11,11 +11,12 @@ import optax
 from flax import nnx
 
 from ratejax.models.variables import split
+from ratejax.objectives.transforms import keywords_for
 from ratejax.runs.formats import OWN
 from ratejax.training.checkpoints import to_arrays
 from ratejax.training.classifier import Classifier
 from ratejax.training.devices import DeviceData
-from ratejax.training.objectives import SETTINGS, keywords_for
+from ratejax.training.objectives import SETTINGS
 
 
 def _fingerprint(function: Callable[..., Any], *arguments: Any, salt: bytes = b"") -> str:
@@ -76,7 +77,7 @@ def settings(
         groups = np.arange(data.num_groups).repeat(2) if data.num_groups else None
         losses = np.ones(n := 2 * data.num_groups or 2, np.float32)
         logits, last = np.zeros((n, data.num_classes), np.float32), len(data.labels["train"]) - 1
-        given = keywords_for(objective, logits, np.full(n, last), groups)
+        given = keywords_for(objective, logits=logits, ids=np.full(n, last), groups=groups)
         name = _fingerprint(lambda x: objective.update(x, objective.init(), **given), losses)
         found |= dict.fromkeys(SETTINGS) | {"objective": name}
     return found

@@ -16,8 +16,8 @@ from ratejax.data.augment import Augmentation, augment, normalise
 from ratejax.models.precision import forward
 from ratejax.models.variables import named_leaves
 from ratejax.objectives.cross_entropy import log_loss
-from ratejax.objectives.transforms import Diagnostics, LossTransform
-from ratejax.training.objectives import Objective, Sizes, keywords_for
+from ratejax.objectives.transforms import Diagnostics, LossTransform, keywords_for
+from ratejax.training.objectives import Objective, Sizes
 
 _STATIC = {"static": True}
 
@@ -84,7 +84,7 @@ def objective_value(
     if (transform := program.transform()) is None:
         assert program.objective.losses
         return program.objective.losses(views, labels, **program.settings).mean(), state, log
-    keywords = keywords_for(transform, views[0], ids, groups)
+    keywords = keywords_for(transform, logits=views[0], ids=ids, groups=groups)
     value, state, info = transform.update(losses, state, **keywords)
     info = jax.tree.map(
         lambda x: x._asdict() | {"converged": x.converged} if isinstance(x, Diagnostics) else x,

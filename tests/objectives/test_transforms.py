@@ -156,3 +156,12 @@ def test_settings_can_be_vmapped():
 def test_misuse(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+def test_combine_spares_a_hand_written_part_the_keywords_that_it_may_ignore_but_not_a_mask():
+    doubled = rj.LossTransform(tuple, lambda losses, state: (2 * losses.mean(), state, {}))
+    both, losses = rj.combine(doubled, rj.kl_dro_transform(s=0.1)), jnp.array([0.0, 1, 2, 7])
+    extras = {"logits": jnp.zeros((4, 3)), "ids": jnp.arange(4), "groups": jnp.zeros(4, int)}
+    assert_allclose(both.update(losses, both.init(), **extras)[0], 2.5 + 3.767850871154, 1e-5)
+    with pytest.raises(TypeError, match="where"):
+        both.update(losses, both.init(), where=losses < 7)
