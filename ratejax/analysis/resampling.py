@@ -33,13 +33,10 @@ class Layout(NamedTuple):
 
 def room_for_units(groups: Any, n: int) -> int:
     """The length of a layout's `sizes`, for groups that are None, traced, or `numbered`."""
-    most = (
-        intervals.BLOCKS
-        if groups is None
-        else n
-        if isinstance(groups, Tracer)
-        else groups.max() + 1
-    )
+    if groups is None:
+        most = intervals.BLOCKS
+    else:
+        most = n if isinstance(groups, Tracer) else groups.max() + 1
     return min(round_length(int(most), 64), n, MOST_UNITS)
 
 

@@ -61,6 +61,7 @@ def as_batch(
     unweighted, weights = weights is None, jnp.ones_like(losses) if weights is None else weights
     if weights.size > 2**14:  # if they are constant, XLA would sum them for seconds as it compiles
         weights = lax.optimization_barrier(weights)
+    # A constant False lets XLA drop the selects below, which slow group DRO 4× under vmap.
     empty = jnp.all(weights == 0, axis=-1, keepdims=True) & (not unweighted)
     losses, weights = jnp.where(empty, 0, losses), jnp.where(empty, 1, weights)
     groups = None if groups is None else jnp.where(empty, jnp.zeros_like(groups), groups)

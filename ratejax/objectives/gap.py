@@ -40,22 +40,34 @@ _GOLDEN = 2654435769  # 2³²/φ, whose multiples spread evenly over any stretch
 _MOST_REMEMBERED = 2**31  # examples × classes: 8 GB
 
 
+class _Moments(NamedTuple):
+    """Means over about the last epoch. A surprise is a loss less the model's entropy."""
+
+    withheld_loss: Array
+    surprise: Array
+    squared_surprise: Array
+    training_loss: Array
+    training_entropy: Array
+
+    @property
+    def gap(self) -> Array:
+        """A model that is as wrong on its training examples needs more training, not restraint."""
+        return jnp.minimum(self.surprise, self.withheld_loss - self.training_loss)
+
+
 class GapState(NamedTuple):
     """The state of `gap_transform`. A batch that is not finite leaves it as it was.
 
     Attributes:
-        step: The number of steps taken.
         pull: The memory's share of the objective, from 0 to 0.8.
-        moments: Means over about the last epoch. Of the withheld examples: the loss, the loss less
-            the entropy, and the square of that. Of the others: the loss and the entropy.
+        moments: Recent means of the loss and the entropy, for withheld examples and for the others.
         visits: How many examples have been visited.
         phase: Decides which examples are withheld.
         memory: Each example's softened past predictions; zeros before its first visit.
     """
 
-    step: Array
     pull: Array
-    moments: Array
+    moments: _Moments
     visits: Array
     phase: Array
     memory: Array
@@ -92,12 +104,6 @@ def _is_withheld(ids: Array, state: GapState) -> Array:
     return ids.astype(jnp.uint32) * np.uint32(_GOLDEN) + state.phase < np.uint32(share * 2**32)
 
 
-def _gap(moments: Array) -> Array:
-    """A model that is as wrong on its training examples needs more training, not restraint."""
-    loss, surprise, _, training_loss, _ = moments
-    return jnp.minimum(surprise, loss - training_loss)
-
-
 def _steered(
     state: GapState, losses: Array, logits: Array, weights: Array, withheld: Array
 ) -> GapState:
@@ -110,14 +116,16 @@ def _steered(
     weights = weights.astype(jnp.float32)
     apart, trained = (jnp.where(x, weights, 0) for x in (withheld, ~withheld))
     shares = jnp.stack([apart / count] * 3 + [trained / max(n - count, 1)] * 2)
-    changes = jnp.sum((news - state.moments[:, None]) * shares, axis=1)
-    moments = state.moments + changes / jnp.maximum(shares.sum(1), 1)
-    loss, surprise, square, training_loss, training_entropy = moments
-    error = jnp.sqrt(jnp.maximum(square - surprise**2, 0) / count)
+    before = jnp.stack(state.moments)
+    changes = jnp.sum((news - before[:, None]) * shares, axis=1)
+    moments = _Moments(*(before + changes / jnp.maximum(shares.sum(1), 1)))
+    error = jnp.sqrt(jnp.maximum(moments.squared_surprise - moments.surprise**2, 0) / count)
     epochs = jnp.sum(weights != 0, dtype=jnp.float32) / n
-    rise = epochs * (_gap(moments) - _CAUTION * error) / jnp.maximum(loss, 1e-9)
+    rise = epochs * (moments.gap - _CAUTION * error) / jnp.maximum(moments.withheld_loss, 1e-9)
     # A model that is sure of its mistakes on training examples must not be held to them.
-    trust = jnp.clip(2 * training_entropy / jnp.maximum(training_loss, 1e-9) - 1, 0, 1)
+    trust = jnp.clip(
+        2 * moments.training_entropy / jnp.maximum(moments.training_loss, 1e-9) - 1, 0, 1
+    )
     return state._replace(moments=moments, pull=jnp.clip(state.pull + rise, 0, _MOST_PULL * trust))
 
 
@@ -166,15 +174,14 @@ def _update(
     # Only the batch's rows are touched, as a step must not cost a pass over the memory.
     memory = state.memory.at[jnp.where(kept & valid, ids, n)].set(rows, mode="drop")
     state = state._replace(
-        step=state.step + valid.astype(jnp.int32),
         pull=jnp.where(valid, steered.pull, state.pull),
-        moments=jnp.where(valid, steered.moments, state.moments),
+        moments=jax.tree.map(partial(jnp.where, valid), steered.moments, state.moments),
         visits=state.visits + jnp.sum(kept & valid & ~seen, dtype=jnp.int32),
         memory=memory,
     )
     visited = jnp.minimum(state.visits.astype(jnp.float32) / n, 1)
     added = lax.stop_gradient(regularizer)
-    info = GapDiagnostics(_gap(state.moments), state.pull, visited, added, valid)
+    info = GapDiagnostics(state.moments.gap, state.pull, visited, added, valid)
     return value * nan_unless(valid, dtype), state, info
 
 
@@ -264,9 +271,9 @@ def gap_transform(
 
     def init() -> GapState:
         phase = jax.random.bits(jax.random.key(0) if key is None else key, (), jnp.uint32)
-        pull, moments, memory = (jnp.zeros(x, jnp.float32) for x in ((), 5, shape))
-        step, visits = (jnp.zeros((), jnp.int32) for _ in range(2))
-        return GapState(step, pull, moments, visits, phase, memory)
+        pull, *moments = jnp.zeros(1 + len(_Moments._fields), jnp.float32)
+        visits, memory = jnp.zeros((), jnp.int32), jnp.zeros(shape, jnp.float32)
+        return GapState(pull, _Moments(*moments), visits, phase, memory)
 
     def update(
         losses: Values,

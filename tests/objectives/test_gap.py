@@ -32,7 +32,9 @@ def withheld(transform, n, classes=CLASSES):
 
 def pulling(state):
     """As if training had lately gone well, so that one batch of random logits leaves some pull."""
-    return state._replace(pull=jnp.float32(0.5), moments=state.moments.at[-1].set(1e4))
+    return state._replace(
+        pull=jnp.float32(0.5), moments=state.moments._replace(training_entropy=jnp.float32(1e4))
+    )
 
 
 def objective(logits, state, ids=IDS, labels=LABELS, **options):
@@ -112,7 +114,7 @@ def test_masked_examples_count_as_absent(state):
 
     (value, (after, _)), slopes = step(dirty, state, where=np.zeros(N, bool))
     assert value == 0 == np.abs(slopes).max()
-    assert_close(after._replace(step=state.step), state)
+    assert_close(after, state)
 
 
 def test_the_scale_of_weights_and_the_shape_of_tokens_do_not_matter(state):
