@@ -267,7 +267,10 @@ def _smoothness(found: Findings, epsilon: float) -> Iterator[str]:
 def _bounds(found: Findings) -> Iterator[str]:
     bounds = {name: x["pac_chernoff"] for name, x in found.items() if x["pac_chernoff"]}
     if saturated := [name for name, pac in bounds.items() if pac["saturated"]]:
-        yield f"The PAC-Chernoff bound saturates, and only repeats the mean: {_listed(saturated)}."
+        yield (
+            f"For {_listed(saturated)}, the PAC-Chernoff bound saturates: it asks more than the "
+            "sample can show, and only repeats the mean loss."
+        )
     for name, pac in bounds.items():
         if not pac["saturated"]:
             total = "its training loss" if pac["bound"] is None else f"{pac['train_loss']:.4g}"

@@ -125,7 +125,7 @@ def test_the_talk_s_questions_come_last(run):
     for sentence in (
         "a and wide interpolate",
         "a is smoother than wide",
-        "bound saturates, and only repeats the mean: a and wide",
+        "For a and wide, the PAC-Chernoff bound saturates",
         "the least bound is that of a.",
         "a may be better than",
     ):
