@@ -45,7 +45,7 @@ def cases(rng, tokens):
             kept = np.isin(doc, rng.choice(doc.max() + 1, documents, replace=False))
             swap = (rng.random(doc.max() + 1) < (0.25 if differ else 0.5))[doc]
             models = np.where(swap, [first, second], [second, first])[:, kept]
-            return models, doc[kept] if ids else None, True
+            return models, doc[kept] if ids is True else ids, True
 
         return draw
 
@@ -72,9 +72,9 @@ def cases(rng, tokens):
 
     if tokens:
         yield "tokens, 54 documents, ids", "a quarter swapped", swapped(54, True)
-        yield "tokens, 54 documents, no ids", "a quarter swapped", swapped(54, False)
+        yield "tokens, 54 documents, no ids", "a quarter swapped", swapped(54, None)
         yield "tokens, 10 documents, ids", "a quarter swapped", swapped(10, True)
-        yield "tokens, 10 documents, no ids", "a quarter swapped", swapped(10, False)
+        yield "tokens, 10 documents, no ids", "a quarter swapped", swapped(10, None)
     yield "ten models of 1,000, independent", "one × 1.3", scaled(ten, 1.3, INDEPENDENT)
     yield "ten models of 1,000, no ids", "one × 1.3", scaled(ten, 1.3)
     yield "lognormal σ = 1.5, 200, independent", "× 3", scaled(heavy, 3, INDEPENDENT)
@@ -82,6 +82,8 @@ def cases(rng, tokens):
     yield "the same, paired, outliers shared", "× 1.5", scaled(shared_outliers, 1.5, None, True)
     yield "Pareto of index 2.5, 200, no ids", "× 3", scaled(lambda: rng.pareto(2.5, (2, 200)), 3)
     yield "5,000 with AR(1) of 0.9, no ids", "× 1.4", scaled(autoregressive, 1.4)
+    if tokens:
+        yield "tokens, wrongly called independent", "a quarter swapped", swapped(54, INDEPENDENT)
 
 
 def verdict_table(trials, tokens):
