@@ -232,7 +232,8 @@ def gap_transform(
         (1 - pull)·ℓ  +  pull · 9·KL(its remembered prediction ‖ its present one)
 
     with both predictions softened to softmax(logits/3). Remembering them costs no pass, only
-    4·n·classes bytes. Donate the state to your jitted step, or each step will copy it.
+    4·n·classes bytes. Donate the state to your jitted step, or each step will copy it. It is a
+    brake: a model trained to convergence without weight decay or augmentation gains nothing.
 
     Beside the log losses, `update` takes their `logits=`, of shape (..., classes), and `ids=`: each
     example's row in the training set, the same in every epoch. For tokens, pass per="token".

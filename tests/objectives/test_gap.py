@@ -241,3 +241,11 @@ def test_it_restrains_a_model_that_overfits_and_spares_one_that_does_not(n, feat
     run = jax.jit(test_loss)
     for key in jax.random.split(jax.random.key(0), 4):
         assert run(True, key) < most * run(False, key)
+
+
+def test_a_prediction_that_equals_its_memory_feels_only_its_share_of_the_label(state):
+    batch = IDS[:100], LABELS[:100]
+    plain = step(LOGITS[:100], TRANSFORM.init(), *batch)[1]
+    (_, (_, info)), slopes = step(LOGITS[:100], state, *batch)
+    assert info.pull > 0.1
+    assert_allclose(slopes, (1 - info.pull) * plain, atol=1e-8)
