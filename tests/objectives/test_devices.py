@@ -53,10 +53,11 @@ def robust(weights, batch, axis_name=None):
 def remembered(weights, batch, axis_name=None):
     gap, ids = rj.gap_transform(100, 3), batch[3]
     state = gap.init()._replace(memory=jnp.full((100, 3), 1 / 3))
-    state = state._replace(pull=jnp.float32(0.5), moments=jnp.full(5, 2.0))
+    moments = state.moments._make(jnp.full(5, 2.0))
+    state = state._replace(pull=jnp.float32(0.5), moments=moments)
     options = {"logits": batch[0] @ weights, "ids": ids, "where": batch[2], "axis_name": axis_name}
     value, state, _ = gap.update(losses_of(weights, batch), state, **options)
-    return value + state.memory[:, 0].sum() + state.moments.sum()
+    return value + state.memory[:, 0].sum() + sum(state.moments)
 
 
 def per_device(loss, weights, batch):
