@@ -45,8 +45,10 @@ def by_task(runs):
     return {name: grouped(own, method) for name, own in grouped(runs, task).items()}
 
 
-def means(runs):
-    found = {x: np.mean([*values(runs, x).values()]) for x in FORMATS}
+def means(methods, name):
+    """Over the seeds that all methods have."""
+    seeds = sorted(set.intersection(*({run["seed"] for run in x} for x in methods.values())))
+    found = {x: np.mean([values(methods[name], x)[seed] for seed in seeds]) for x in FORMATS}
     cells = (f"{FORMATS[x][0] * y:.{FORMATS[x][1]}f}" for x, y in found.items() if np.isfinite(y))
     return " / ".join(cells)
 
@@ -54,7 +56,7 @@ def means(runs):
 def overview(tasks):
     """A row for each objective, and a column for each task."""
     methods = dict.fromkeys(name for runs in tasks.values() for name in runs)
-    rows = [[x, *(means(runs[x]) if x in runs else "" for runs in tasks.values())] for x in methods]
+    rows = [[x, *(means(runs, x) if x in runs else "" for runs in tasks.values())] for x in methods]
     return table(["objective", *tasks], rows)
 
 
@@ -66,22 +68,31 @@ def change(runs, baseline, metric):
         return ""
     unit = 1 if metric == "top1" else np.mean([other[x] for x in seeds])
     changes = [100 * (own[x] - other[x]) / unit for x in seeds]
-    if len(seeds) < 3:  # an interval of two says nothing
-        return ", ".join(f"{x:+.1f}" for x in changes)
     return "{:+.1f} ± {:.1f}".format(*interval(changes))
 
 
 def gap_against_mean(regimes):
     rows = [
-        [name, regime, *(change(runs["gap"], runs["mean"], x) for x in FORMATS)]
+        [
+            name,
+            regime,
+            str(len(runs["gap"])),
+            *(change(runs["gap"], runs["mean"], x) for x in FORMATS),
+        ]
         for regime, tasks in regimes.items()
         for name, runs in tasks.items()
     ]
-    return table(["task", "regime", "top-1, points", "NLL, %", "NLL at T, %"], rows)
+    return table(["task", "mean loss", "seeds", "top-1, points", "NLL, %", "NLL at T, %"], rows)
 
 
-FULL, SUBSETS = by_task(read("full", "language")), by_task(read("confirm", "controls", "gap"))
-REGIMES = {"underfits": FULL, "interpolates": SUBSETS}
+FULL = by_task(read("full", "full_two_views", "language"))
+# The rivals ran with another release, and so have another run of the mean loss than `gap` has.
+PAIRED, RIVALS = by_task(read("gap")), by_task(read("confirm", "controls"))
+SUBSETS = {
+    name: runs | {"mean, beside gap": PAIRED[name]["mean"], "gap": PAIRED[name]["gap"]}
+    for name, runs in RIVALS.items()
+}
+REGIMES = {"underfits": FULL, "interpolates": PAIRED}
 TABLES = [gap_against_mean(REGIMES), overview(FULL), overview(SUBSETS)]
 
 if __name__ == "__main__":
