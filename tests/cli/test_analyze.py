@@ -125,7 +125,8 @@ def test_the_talk_s_questions_come_last(run):
     for sentence in (
         "a and wide interpolate",
         "a is smoother than wide",
-        "For a and wide, the PAC-Chernoff bound saturates",
+        "For a and wide, the PAC-Chernoff bound saturates: it asks more than the sample can show, "
+        "and only repeats the mean loss.",
         "the least bound is that of a.",
         "a may be better than",
     ):
