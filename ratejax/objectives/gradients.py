@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ratejax.objectives.transforms import LossTransform
+from ratejax.objectives.transforms import LossTransform, keywords_for
 
 LossFn = Callable[[Any, Any], Any]
 
@@ -39,7 +39,8 @@ def transformed_loss(
     def loss(params: Any, batch: Any, state: Any, **options: Any) -> tuple[Array, tuple[Any, ...]]:
         losses, *aux = _outputs(loss_fn(params, batch), has_aux)
         losses, keywords = _with_keywords(losses)
-        objective, state, diagnostics = transform.update(losses, state, **keywords, **options)
+        keywords = keywords_for(transform, **keywords, **options)
+        objective, state, diagnostics = transform.update(losses, state, **keywords)
         return objective, (state, diagnostics, *aux)
 
     return loss

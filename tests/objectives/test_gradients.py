@@ -60,6 +60,19 @@ def test_a_transform_steps_once():
     assert got[0][1][0].step == 1
 
 
+def test_a_hand_written_transform_is_spared_the_keywords_that_it_may_ignore_but_not_a_mask():
+    def with_logits(w, x):
+        return {"losses": w * x, "logits": jnp.stack([x, -x], 1)}
+
+    total, x = rj.LossTransform(tuple, lambda losses, state: (losses.sum(), state, {})), np.ones(4)
+    whole = jax.value_and_grad(rj.transformed_loss(with_logits, total), has_aux=True)
+    for run in whole, rj.microbatched_value_and_grad(with_logits, total, 2):
+        (value, _), gradient = run(2.0, x, (), ids=np.arange(4), groups=np.zeros(4, int))
+        assert (value, gradient) == (8, 4)
+        with pytest.raises(TypeError, match="where"):
+            run(2.0, x, (), where=x > 0)
+
+
 @pytest.mark.parametrize("microbatches", [1, 2])
 def test_statistics_come_back_stacked_even_if_they_look_per_example(microbatches):
     x = np.float32(RNG.normal(size=(8, 8 // microbatches)))
