@@ -120,7 +120,9 @@ def influence(samples: list[tuple[Draws, Layout]], paired: bool, grouped: bool) 
     parts, raw = [], []
     for found, units in samples:
         finite = np.isfinite(np.concatenate([found.resampled, *found.probed])).all(0)
-        estimate, resampled, probed = (np.where(finite, x, 0).astype(np.float64) for x in found)
+        # As `Draws` they are untyped, which spares pyright two minutes among NumPy's overloads.
+        wide = Draws(*(np.where(finite, x, 0).astype(np.float64) for x in found))
+        estimate, resampled, probed = wide
         extremes, sizes = np.moveaxis(estimate - probed, -1, 0), units.sizes[units.sizes > 0]
         spread = _spread(resampled, extremes, len(sizes))
         # The resamples lie as far off the estimate as that does off the truth.
