@@ -55,7 +55,8 @@ def _device():
 def print_machine(*packages):
     """Name what the figures were measured on, without taking an accelerator's memory."""
     versions = ", ".join(f"{name} {version(name)}" for name in ("jax", *packages))
-    print(f"{in_new_process(_device)}, {os.cpu_count()} {platform.machine()} cores; {versions}")
+    cores = f"{os.process_cpu_count()} {platform.machine()} cores"
+    print(f"{in_new_process(_device)}, {cores}; {versions}")
 
 
 def table(title, *columns):

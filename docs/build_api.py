@@ -39,12 +39,10 @@ def markdown(docstring: str) -> Iterator[str]:
 
 def fields(record: type) -> str:
     """A dataclass's fields, each with its default, and its help or the string that follows it."""
-    written = (x for x in record.__mro__ if x.__module__.startswith("ratejax"))
+    written = (x for x in record.__mro__ if "__firstlineno__" in vars(x))
     source = "".join(map(inspect.getsource, written))
     texts = dict(re.findall(r'(?m)^    (\w+): .* = .*\n    """(.*)"""$', source))
-    described = (
-        (x, x.metadata.get("help") or texts.get(x.name)) for x in dataclasses.fields(record)
-    )
+    described = ((x, x.doc or texts.get(x.name)) for x in dataclasses.fields(record))
     return "\n".join(f"- `{x.name}={x.default!r}`: {text}" for x, text in described if text)
 
 

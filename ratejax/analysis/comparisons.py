@@ -27,7 +27,7 @@ class Difference(NamedTuple):
     reason: str
     error: float
 
-    def reversed(self) -> "Difference":
+    def reversed(self) -> Difference:
         """The other model's value less this one's."""
         low, high = (None if x is None else 0 - x for x in (self.high, self.low))
         verdict: Any = {"lower": "higher", "higher": "lower"}.get(self.verdict, self.verdict)

@@ -104,7 +104,7 @@ def held_out_pair(
 ) -> tuple[HeldOut, HeldOut, bool]:
     """Two checked samples, and `paired`, which has no safe default for samples of one size."""
     each = groups if isinstance(groups, tuple) and len(groups) == 2 else (groups, groups)
-    first, second = map(held_out, (losses, other), each)
+    first, second = map(held_out, (losses, other), each, strict=True)
     sizes = first.size, second.size
     if paired is None and sizes[0] == sizes[1]:
         raise TypeError(

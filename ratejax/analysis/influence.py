@@ -113,19 +113,19 @@ class Influence(NamedTuple):
     unseen: np.ndarray  # (2, points)
     doubt: np.ndarray
 
-    def times(self, factors: np.ndarray) -> "Influence":
+    def times(self, factors: np.ndarray) -> Influence:
         """The influence on the curve multiplied by a factor at each point."""
         spread = Spread(*(x * factors**power for power, x in enumerate(self.spread, 2)))
         unseen = np.where(factors < 0, self.unseen[::-1], self.unseen) * np.abs(factors)
         return self._replace(effects=self.effects * factors[:, None], spread=spread, unseen=unseen)
 
-    def at(self, points: slice | list[int]) -> "Influence":
+    def at(self, points: slice | list[int]) -> Influence:
         """The influence at some of the points."""
         spread = Spread(*(x[points] for x in self.spread))
         fields = self.effects[points], self.ordered, spread, self.unseen[:, points]
         return Influence(*fields, self.doubt[points])
 
-    def minus(self, other: "Influence", paired: bool) -> "Influence":
+    def minus(self, other: Influence, paired: bool) -> Influence:
         """The influence on the difference of two curves. It keeps no effects."""
         unseen = intervals.net_unseen((self.unseen, self.spread), (other.unseen, other.spread))
         if paired:

@@ -47,7 +47,7 @@ class Spread(NamedTuple):
     third: np.ndarray  # its third cumulant
     noise: np.ndarray  # the variance squared, over its degrees of freedom
 
-    def minus(self, other: "Spread") -> "Spread":
+    def minus(self, other: Spread) -> Spread:
         """The spread of the difference from an independent estimate."""
         return Spread(
             self.variance + other.variance, self.third - other.third, self.noise + other.noise

@@ -87,7 +87,7 @@ def _tangents(given: Given, primals: tuple, tangents: tuple) -> tuple[Solution, 
     slopes = -remainders(logs)[0], ratios, -pull, -lam * pull
     changes = [sample.expect(slope * d_values) for slope in slopes]
     if d_probs is not None and not isinstance(d_probs, SymbolicZero):
-        changes = map(jnp.add, changes, _by_weights(sample, tilt, s_over_lam, d_probs))
+        changes = map(jnp.add, changes, _by_weights(sample, tilt, s_over_lam, d_probs), strict=True)
     d_gap, d_level, d_s_over_lam, d_s = changes
 
     if given == "lam":

@@ -45,7 +45,7 @@ class Sketch(NamedTuple):
     weights: Array
 
     @staticmethod
-    def empty(dtype: DTypeLike = jnp.float32) -> "Sketch":
+    def empty(dtype: DTypeLike = jnp.float32) -> Sketch:
         """The sketch of no losses, from which to start merging."""
         return Sketch(*(jnp.zeros(2 * TIER, dtype) for _ in range(3)))
 

@@ -30,7 +30,7 @@ class Split(NamedTuple):
     images: np.ndarray
     labels: np.ndarray
 
-    def take(self, indices: np.ndarray) -> "Split":
+    def take(self, indices: np.ndarray) -> Split:
         """The examples at these positions."""
         return Split(self.images[indices], self.labels[indices])
 

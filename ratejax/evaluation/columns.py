@@ -49,7 +49,7 @@ class Column(NamedTuple):
         require_fit(int(np.prod(self.shape)), self)
         return next(self.blocks(self.shape[0]))
 
-    def taken(self, rows: np.ndarray) -> "Column":
+    def taken(self, rows: np.ndarray) -> Column:
         """Only these rows, in this order."""
         array = self.whole()[rows]
         return self._replace(shape=array.shape, blocks=slices(array))

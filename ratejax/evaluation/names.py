@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import TypeVar
 
 _SPLITS = {"train": "train", "test": "test"}
 _SPLITS |= dict.fromkeys(["val", "valid", "validation"], "validation")
@@ -21,7 +20,6 @@ _COUNTERS = (
     r"y(_true|_hat)?|docs?|documents?|groups?|class(es)?|tokens?|pos(itions?)?|rows?|epochs?|steps?"
     r"|seeds?|folds?|patients?|subjects?|weights?|time|text|unnamed_\d+|index_level_\d+"
 )
-_Key = TypeVar("_Key")
 
 
 def words(name: str) -> list[str]:
@@ -78,7 +76,7 @@ def model_of(parts: Sequence[str]) -> tuple[str, ...]:
     return tuple(word for word in words("/".join(parts)) if word not in fillers)
 
 
-def shortest(paths: Mapping[_Key, tuple[str, ...]]) -> dict[_Key, str]:
+def shortest[Key](paths: Mapping[Key, tuple[str, ...]]) -> dict[Key, str]:
     """The shortest end of each path that is its own, or "" if another path is the same."""
     ends = Counter(x[-depth:] for x in paths.values() for depth in range(1, len(x) + 1))
     return {

@@ -36,7 +36,7 @@ def _test_losses(run: Outcome) -> dict[Any, float]:
 def _draw(ax: Axes, setting: Setting, curve: _Curve, label: str, **style: Any) -> None:
     try:
         curves = [curve(run) for run in setting.finished]
-    except (ValueError, OSError):
+    except ValueError, OSError:
         curves, label = [], f"{label}: files unreadable"
     # Runs that stop at a target loss share only their first epochs.
     points = sorted(set.intersection(*map(set, curves))) if curves else []

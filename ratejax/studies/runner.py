@@ -63,7 +63,7 @@ def _left(runs: _Runs, paths: list[str], out: Path) -> _Runs:
     return {x: runs[x] for x in paths if status(out / x) in ("missing", "busy")}
 
 
-def _groups(left: _Runs, data: DeviceData, replicas: int | None) -> Iterator[list[str]]:
+def _groups(left: _Runs, data: DeviceData, replicas: int | None) -> Iterator[tuple[str, ...]]:
     """The runs that train together."""
 
     def program(path: str) -> tuple:
@@ -75,7 +75,7 @@ def _groups(left: _Runs, data: DeviceData, replicas: int | None) -> Iterator[lis
         if replicas is None and data.platform != "cpu" and len(alike) > 1:
             tried = alike[:_REPLICAS_TRIED]
             size = len(tried) if faster_together([assemble(left[x], data) for x in tried]) else 1
-        yield from (alike[start : start + size] for start in range(0, len(alike), size))
+        yield from itertools.batched(alike, size, strict=False)
 
 
 def _train_group(group: dict[Path, RunConfig], data: DeviceData, progress: Progress) -> None:

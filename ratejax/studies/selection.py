@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
@@ -22,11 +22,11 @@ if TYPE_CHECKING:
 else:
     Criterion = Literal[*CONTESTED]
 _RECIPE = [x.name for x in dataclasses.fields(Recipe) if x.name != "evaluate_every"]
-_Item = TypeVar("_Item")
-_Key = TypeVar("_Key", bound=Hashable)
 
 
-def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+def grouped[Item, Key: Hashable](
+    items: Iterable[Item], key: Callable[[Item], Key]
+) -> dict[Key, list[Item]]:
     """The items with each key, in their own order."""
     groups = defaultdict(list)
     for item in items:

@@ -60,8 +60,7 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
 def setting_fields(kind: Any, default: Any) -> Any:
     """A base class with a field for each of the objectives' settings."""
     fields = [
-        (name, kind, dataclasses.field(default=default, metadata={"help": describe(name)}))
-        for name in SETTINGS
+        (name, kind, dataclasses.field(default=default, doc=describe(name))) for name in SETTINGS
     ]
     return dataclasses.make_dataclass("ObjectiveSettings", fields, frozen=True, kw_only=True)
 
@@ -170,7 +169,7 @@ class RunConfig(setting_fields(float | None, None), Recipe):
 
     def resolved(
         self, platform: str, augmentation: str | None, kept: Mapping[str, Any] | None = None
-    ) -> "RunConfig":
+    ) -> RunConfig:
         """The same run with every default spelled out. Those in `kept` go before today's."""
         optimizer = OPTIMIZERS.get(self.optimizer)
         defaults = self.settings() | {

@@ -16,11 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ratejax.data import Dataset
 from ratejax.training.step import Examples, predict, train_steps
 
-_CPU_OPTIONS = {
-    "xla_cpu_prefer_vector_width": 512,
-    # Under JAX 0.10 this pass drops the convolutions' barriers before the fusion they are against.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
-}
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 
 def replicate(mesh: Mesh, tree: Any) -> Any:
