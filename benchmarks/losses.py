@@ -64,11 +64,22 @@ def plain_cross_view(logits, labels, lam):
     return -own.mean(0) + 2 * jnp.sum(predicted * cumulants, -1) / lam
 
 
+def plain_consistency(logits, labels, _):
+    """The same at λ = 1 only, where the cumulant is a KL divergence."""
+    logs = jax.nn.log_softmax(logits)
+    middle = jax.nn.logsumexp(logs, 0, b=1 / len(logs))
+    penalty = jnp.sum(jax.lax.stop_gradient(jnp.exp(middle)) * (middle - logs.mean(0)), -1)
+    each = jnp.broadcast_to(labels, logits.shape[:-1])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, each).mean(0) + 2 * penalty
+
+
 def cross_view(shapes):
-    losses = (lambda z, y, lam: rj.cross_view_loss(z, y, lam=lam)), plain_cross_view
-    row = measure.table("`cross_view_loss`, value and gradient", "logits", *heads("plain"))
-    for shape in shapes:
-        row(name(shape), *compared(losses, (*inputs(shape), jnp.float32(1))))
+    title = "`cross_view_loss`, value and gradient"
+    row = measure.table(title, "logits", "plain formula for", *heads("plain"))
+    for scope, peer in ("any λ", plain_cross_view), ("λ = 1", plain_consistency):
+        losses = (lambda z, y, lam: rj.cross_view_loss(z, y, lam=lam)), peer
+        for shape in shapes:
+            row(name(shape), scope, *compared(losses, (*inputs(shape), jnp.float32(1))))
 
 
 def fixed_lam():

@@ -8,6 +8,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from importlib.metadata import version
 
 import jax
@@ -34,10 +35,16 @@ def side_by_side(calls, budget=0.3, rounds=3):
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def in_new_process(function, *args):
-    """Call a function where nothing is compiled or allocated yet."""
+@contextmanager
+def new_process():
+    """A way to call functions in one process, where nothing is compiled or allocated yet."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
+        yield lambda function, *args: pool.submit(function, *args).result()
+
+
+def in_new_process(function, *args):
+    with new_process() as call:
+        return call(function, *args)
 
 
 def peak_gigabytes():

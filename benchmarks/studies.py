@@ -1,14 +1,11 @@
-"""Temperature scaling, the cross-view loss, reports and dry runs: python benchmarks/studies.py"""
+"""Temperature scaling, reports and dry runs: python benchmarks/studies.py"""
 
 import dataclasses
 import json
 import tempfile
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from measure import in_new_process, peak_gigabytes, print_machine, seconds, side_by_side, table
 from scipy.optimize import minimize_scalar
 from scipy.special import logsumexp
@@ -56,31 +53,6 @@ def temperatures():
         row("{:,} × {:,}".format(*shape), 1e3 * ours, 1e3 * peer, peer / ours, first)
 
 
-def plain_cross_view(logits, labels):
-    """The same at λ = 1 only, from Optax's losses."""
-    logs = jax.nn.log_softmax(logits)
-    middle = jax.nn.logsumexp(logs, 0, b=0.5)
-    penalty = jnp.sum(jax.lax.stop_gradient(jnp.exp(middle)) * (middle - logs.mean(0)), -1)
-    both = jnp.stack([labels, labels])
-    return optax.softmax_cross_entropy_with_integer_labels(logits, both).mean(0) + 2 * penalty
-
-
-def cross_views():
-    row = table("cross_view_loss, value and gradient", "logits", "ms", "plain, ms", "first call, s")
-    for shape in (256, 10), (256, 100), (1024, 1000):
-        logits, labels = jax.device_put(predictions(*shape))
-        views, calls = jnp.stack([logits, logits[::-1]]), {}
-        for loss in rj.cross_view_loss, plain_cross_view:
-            step = jax.jit(jax.value_and_grad(lambda x, y, loss=loss: loss(x, y).mean()))
-            calls[loss] = lambda step=step, x=views, y=labels: step(x, y)
-        first = seconds(calls[rj.cross_view_loss])
-        row(
-            "2 × {:,} × {:,}".format(*shape),
-            *(1e3 * x for x in side_by_side(calls).values()),
-            first,
-        )
-
-
 def report_on_the_talk():
     """Every run of the talk's preset, with random logits of the real sizes."""
     with tempfile.TemporaryDirectory() as name:
@@ -117,6 +89,5 @@ if __name__ == "__main__":
     print_machine("scipy")
     table("A report on 722 runs", "seconds", "peak GB")(*in_new_process(report_on_the_talk))
     temperatures()
-    cross_views()
     ratios = in_new_process(dry_run_scaling)
     table("A dry run's scaled estimate over a timed one", *ratios)(*ratios.values())

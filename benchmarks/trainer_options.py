@@ -14,7 +14,7 @@ import ratejax as rj
 from ratejax.training import RunConfig, keep_freed_memory, train
 from ratejax.training.objectives import OBJECTIVES
 
-FEATURES, CLASSES, EPOCHS = 64, 100, 4
+FEATURES, CLASSES, EPOCHS, ROUNDS = 64, 100, 4, 3
 
 
 def times(data, settings, parts):
@@ -33,6 +33,16 @@ def times(data, settings, parts):
     return float(first), float(np.median(later))
 
 
+def each_option(data):
+    with tempfile.TemporaryDirectory() as folder:
+        options = {name: ({"objective": name}, {}) for name in OBJECTIVES} | {
+            "adamw": ({"optimizer": "adamw"}, {}),
+            "own optimizer": ({}, {"optimizer": optax.lion(1e-4)}),
+            "a folder": ({}, {"out": folder}),
+        }
+        return {name: times(data, *option) for name, option in options.items()}
+
+
 def main(sizes: tuple[int, ...] = (5000, 100_000)):
     """Print a table for each number of training rows."""
     keep_freed_memory()
@@ -44,15 +54,11 @@ def main(sizes: tuple[int, ...] = (5000, 100_000)):
         arrays = x, (x @ rng.normal(size=(FEATURES, CLASSES))).argmax(1), np.arange(len(x)) % 8
         data = rj.data.from_arrays([x[:n] for x in arrays], test=[x[n:] for x in arrays])
         row = measure.table(f"{n:,} rows", "option", "first epoch, s", "later, s", "over mean's")
-        with tempfile.TemporaryDirectory() as folder:
-            options = {name: ({"objective": name}, {}) for name in OBJECTIVES} | {
-                "adamw": ({"optimizer": "adamw"}, {}),
-                "own optimizer": ({}, {"optimizer": optax.lion(1e-4)}),
-                "a folder": ({}, {"out": folder}),
-            }
-            found = {name: times(data, *option) for name, option in options.items()}
-        for name, (first, later) in found.items():
-            row(name, first, later, later / found["mean"][1])
+        # The options take turns, so that a slow spell does not pass for one's cost.
+        rounds = [each_option(data) for _ in range(ROUNDS)]
+        later = {name: min(found[name][1] for found in rounds) for name in rounds[0]}
+        for name, (first, _) in rounds[0].items():
+            row(name, first, later[name], later[name] / later["mean"])
 
 
 if __name__ == "__main__":

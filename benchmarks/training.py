@@ -4,9 +4,11 @@ ratejax is imported inside the functions, so that a contender's process can load
 """
 
 import importlib
+import os
 import runpy
 import statistics
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import jax
@@ -21,6 +23,8 @@ CONTENDERS = (
     "ratejax, bfloat16",
     "PyTorch, bfloat16",
 )
+ROUNDS = 9
+_in_this_process = {}  # a contender's epoch, between its turns
 
 
 def ratejax_trainer(name, images, labels, batch_size, replicas=1, **settings):
@@ -55,8 +59,8 @@ def peer_trainer(who, name, images, labels, batch_size, accelerated):
     return peer.trainer(model, images, labels, batches, accelerated, bfloat16, **mode)
 
 
-def contender(who, checkout, name, batch_size, steps, accelerated):
-    """Images a second, seconds of compiling, and peak gigabytes."""
+def prepare(who, checkout, name, batch_size, steps, accelerated):
+    """Make this process the contender's, and give the images in its epoch."""
     sys.path.insert(0, str(checkout))
     from ratejax.training import keep_freed_memory
 
@@ -73,15 +77,35 @@ def contender(who, checkout, name, batch_size, steps, accelerated):
         epoch = build(name, images, labels, batch_size, replicas, **settings)
     else:
         epoch = peer_trainer(who, name, images, labels, batch_size, accelerated)
-    first, later = measure.seconds(epoch), []
-    while len(later) < 3 or (len(later) < 25 and sum(later) < 3):
-        later.append(measure.seconds(epoch))
+    _in_this_process["epoch"] = epoch
+    return replicas * len(labels)
+
+
+def time_epoch():
+    return measure.seconds(_in_this_process["epoch"])
+
+
+def peak(who, accelerated):
     if who.startswith("PyTorch") and accelerated:
-        peak = importlib.import_module("torch").cuda.max_memory_allocated() / 1e9
-    else:
-        peak = measure.peak_gigabytes()
-    usual = statistics.median(later)
-    return replicas * len(labels) / usual, max(first - usual, 0.0), peak
+        return importlib.import_module("torch").cuda.max_memory_allocated() / 1e9
+    return measure.peak_gigabytes()
+
+
+def contest(entries, name, sizes, accelerated):
+    """Each contender's images a second, seconds of compiling, and peak gigabytes."""
+    with ExitStack() as stack:
+        calls = [stack.enter_context(measure.new_process()) for _ in entries]
+        images = [
+            call(prepare, *entry, name, *sizes, accelerated)
+            for call, entry in zip(calls, entries, strict=True)
+        ]
+        # They take turns, so that a slow spell hits all alike.
+        times = np.transpose([[call(time_epoch) for call in calls] for _ in range(1 + ROUNDS)])
+        for call, (who, _), count, (first, *later) in zip(
+            calls, entries, images, times, strict=True
+        ):
+            usual = statistics.median(later)
+            yield count / usual, max(first - usual, 0.0), call(peak, who, accelerated)
 
 
 def on_accelerator():
@@ -111,19 +135,16 @@ def main(
         if not (against / "benchmarks/training.py").is_file():
             sys.exit(f"{against} is no checkout of ratejax: it lacks benchmarks/training.py.")
         entries.insert(1, ("ratejax, other checkout", against.resolve()))
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the contenders share any GPU
     measure.print_machine("flax", "torch")
     accelerated = measure.in_new_process(on_accelerator)
     sizes = batch_size, steps or (195 if accelerated else 1)
     columns = "images/s", "first row ÷ this", "compile, s", "peak GB"
     row = measure.table("Training", "model", "trainer", *columns)
     for name in models:
-        speeds = []
-        for who, checkout in entries:
-            speed, *rest = measure.in_new_process(
-                contender, who, checkout, name, *sizes, accelerated
-            )
-            speeds.append(speed)
-            row(name, who, speed, speeds[0] / speed, *rest)
+        found = list(contest(entries, name, sizes, accelerated))
+        for (who, _), (speed, *rest) in zip(entries, found, strict=True):
+            row(name, who, speed, found[0][0] / speed, *rest)
 
 
 if __name__ == "__main__":
