@@ -39,7 +39,8 @@ def _run(arguments: list[str]) -> None:
         tyro = import_module("tyro")
         module = import_module(f"ratejax.cli.{command}") if command in _COMMANDS else None
     except ModuleNotFoundError as error:
-        sys.exit(f"{program} needs {error.name}. In ratejax's checkout: pip install '.[{extra}]'")
+        place = "In ratejax's checkout" + ", with Python 3.14" * (extra == "train")
+        sys.exit(f"{program} needs {error.name}. {place}: pip install '.[{extra}]'")
     if module is None:  # this ends in the list of commands, without importing any
         about = {name: {"__doc__": summary} for name, (_, summary) in _COMMANDS.items()}
         stubs = {name: make_dataclass(name, [], namespace=x) for name, x in about.items()}

@@ -133,4 +133,4 @@ sys.argv[1:] = ["demo"]
 __import__("runpy").run_module("ratejax", run_name="__main__")
 """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "pip install '.[train]'" in ended.stderr
+    assert "with Python 3.14: pip install '.[train]'" in ended.stderr
