@@ -51,6 +51,10 @@ def _run(arguments: list[str]) -> None:
         style = tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff
         main = module.with_defaults(rest) if command == "sweep" else module.main
         tyro.cli(main, prog=program, args=rest, config=style)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has left, and Python's last flush must not complain
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
     except (ValueError, OSError, FloatingPointError, MemoryError) as error:
         sys.exit(f"{program}: {error}")
 

@@ -95,16 +95,20 @@ def main(
 
     evidence = gather(models, s)
     found = findings(models, evidence, settings)
-    if json:
-        print(dumps(found, indent=2, allow_nan=False))
-    else:
-        print(answers.opening(found))
-        print_table(*answers.table(found, perplexity))
-        print(answers.questions(found, perplexity, epsilon), flush=True)
+    try:
+        if json:
+            print(dumps(found, indent=2, allow_nan=False))
+        else:
+            print(answers.opening(found))
+            print_table(*answers.table(found, perplexity))
+            print(answers.questions(found, perplexity, epsilon), flush=True)
+    finally:  # the files are wanted even if the reader has left, as `head` does
+        if outputs:
+            made = zip(drawn, figures.figures(evidence, s), strict=False)
+            files = {name: as_bytes(figure, format) for name, figure in made}
+            if weights:
+                tilts = {name: x.tilt for name, x in evidence.items()}
+                files[_WEIGHTS] = carriers.weights_csv(models, tilts)
+            outputs.write(files)
     if outputs:
-        made = zip(drawn, figures.figures(evidence, s), strict=False)
-        files = {name: as_bytes(figure, format) for name, figure in made}
-        if weights:
-            files[_WEIGHTS] = carriers.weights_csv(models, {k: x.tilt for k, x in evidence.items()})
-        outputs.write(files)
         print(f"\nIn {outputs.folder}: {', '.join(names)}", file=sys.stderr if json else sys.stdout)

@@ -1,6 +1,8 @@
 import csv
 import json
+import os
 import re
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +42,22 @@ def run(capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def _no_figures(monkeypatch):
     monkeypatch.setattr(figures, "NAMES", ())
+
+
+@pytest.mark.usefixtures("_no_figures")
+@pytest.mark.parametrize("flag", ["", "--json"])
+@pytest.mark.parametrize("buffering", [1, -1])
+def test_a_reader_that_leaves_costs_no_file_and_no_message(run, flag, buffering):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with (
+        open(writer, "w", buffering) as pipe,
+        redirect_stdout(pipe),
+        pytest.raises(SystemExit) as ended,
+    ):
+        run(f"--weights {flag}", only=LOSSES[0])
+    assert ended.value.code == 1
+    assert len(Path("ratejax-analysis/weights.csv").read_text().splitlines()) == 1 + N
 
 
 def test_the_answers_the_figures_and_the_weights(run):
