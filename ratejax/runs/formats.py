@@ -40,6 +40,15 @@ def described(said: dict[str, Any], config: dict[str, Any], **facts: Any) -> dic
     return {"format": FORMAT, "config": config, "defaults": defaults, **facts, "versions": versions}
 
 
+def resumed(stored: dict[str, Any], now: dict[str, Any], epochs: int) -> dict[str, Any]:
+    """The content of `config.json` for a run that goes on after some epochs, perhaps elsewhere."""
+    # A resume that left no checkpoint has no part in the result.
+    earlier = [x for x in stored.get("resumed", []) if x["after_epoch"] < epochs]
+    here, last = {name: now[name] for name in ("versions", "devices")}, [stored, *earlier][-1]
+    moved = any(last[name] != x for name, x in here.items())
+    return stored | {"resumed": earlier + [{"after_epoch": epochs} | here] * moved}
+
+
 def _require_known(stored: dict[str, Any], path: Path) -> None:
     if stored["format"] > FORMAT:
         raise NewerFormatError(f"{path} has format {stored['format']}. Upgrade ratejax to read it.")

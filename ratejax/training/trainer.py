@@ -15,7 +15,7 @@ from ratejax import runs
 from ratejax.models.variables import split as split_network
 from ratejax.objectives.cross_entropy import log_loss
 from ratejax.runs.folder import RunFolder, log_line
-from ratejax.runs.formats import CHECKPOINTS, Arrays
+from ratejax.runs.formats import CHECKPOINTS, Arrays, resumed
 from ratejax.runs.metrics import explosion, measured
 from ratejax.training import checkpoints, classifier
 from ratejax.training.checkpoints import from_arrays, to_arrays
@@ -81,6 +81,7 @@ class Trainer:
         epoch, stored = checkpoints.restore(folder.path)
         folder.require_resumable(stored, arrays)
         arrays |= stored or {}
+        description = resumed(description, self.description, epoch)
         return [description, folder.begin(description, epoch)]
 
     @property

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 import jax
@@ -14,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny import Tiny, examples, quiet
 
 import ratejax as rj
+from ratejax.runs.folder import RunFolder
 from ratejax.runs.metrics import explosion
 from ratejax.studies import write_report
 from ratejax.training import DivergedError, RunConfig, load_model
@@ -86,6 +88,24 @@ def test_after_an_upgrade_only_the_state_tells_parts_apart(finished, monkeypatch
     assert quiet(CONFIG, finished[0], **parts(rate=1))[1].metrics == finished[1].metrics
     with pytest.raises(ValueError, match="of another model, optimizer or objective"):
         quiet(CONFIG, finished[0], **parts(optimizer=optax.sgd(0.1)))
+
+
+def test_a_run_records_the_versions_that_had_a_part_in_it(tmp_path, monkeypatch):
+    def stop_after(epoch, version):
+        monkeypatch.setattr("ratejax.runs.formats.version", lambda _: version)
+        with suppress(ZeroDivisionError):
+            quiet(CONFIG, tmp_path, **parts(), on_epoch=lambda x: 1 / (x["epoch"] - epoch))
+        stored = rj.runs.read_description(tmp_path)
+        later = [(x["after_epoch"], x["versions"]["jax"]) for x in stored["resumed"]]
+        return [stored["versions"]["jax"], *later]
+
+    assert stop_after(1, "first") == ["first"]
+    monkeypatch.setattr("ratejax.runs.formats.version", lambda _: "killed before a checkpoint")
+    own = {name: x for name, x in parts().items() if name != "data"}
+    assemble(CONFIG, ON_ONE, RunFolder(tmp_path), **own).close()
+    assert stop_after(2, "second") == ["first", (1, "second")]
+    assert stop_after(0, "second") == ["first", (1, "second")]
+    assert stop_after(0, "after the end") == ["first", (1, "second")]
 
 
 @pytest.mark.parametrize(
