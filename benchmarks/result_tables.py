@@ -68,7 +68,8 @@ def change(runs, baseline, metric):
         return ""
     unit = 1 if metric == "top1" else np.mean([other[x] for x in seeds])
     changes = [100 * (own[x] - other[x]) / unit for x in seeds]
-    return "{:+.1f} ± {:.1f}".format(*interval(changes))
+    mean, margin = interval(changes)
+    return f"{mean:+.1f}" + f" ± {margin:.1f}" * (len(seeds) > 1)
 
 
 def gap_against_mean(regimes):
@@ -85,7 +86,7 @@ def gap_against_mean(regimes):
     return table(["task", "mean loss", "seeds", "top-1, points", "NLL, %", "NLL at T, %"], rows)
 
 
-FULL = by_task(read("full", "full_two_views", "language"))
+FULL = by_task(read("full", "full_two_views", "resnet", "language"))
 # The rivals ran with another release, and so have another run of the mean loss than `gap` has.
 PAIRED, RIVALS = by_task(read("gap")), by_task(read("confirm", "controls"))
 SUBSETS = {
