@@ -36,6 +36,7 @@ _MOST_PULL = 0.8
 _CAUTION = 0.5  # standard errors that the gap must exceed
 
 _LEAST_LOG = -30.0  # a class that a visit rules out must not make the divergence infinite
+_ROUNDING = 1 / 16  # far over that of a log loss in bfloat16, relative to the numbers in it
 _GOLDEN = 2654435769  # 2³²/φ, whose multiples spread evenly over any stretch or stride of ids
 _MOST_REMEMBERED = 2**31  # examples × classes: 8 GB
 
@@ -84,7 +85,8 @@ class GapDiagnostics(NamedTuple):
             `ids` or `num_examples` is wrong.
         regularizer: The objective less the mean loss of the examples that it trains on. It may be
             negative.
-        converged: Whether the batch was finite, and its ids were in range.
+        converged: Whether the batch was finite, its ids were in range, and its losses fitted its
+            logits. If not, the objective is NaN.
     """
 
     gap: Array
@@ -129,6 +131,13 @@ def _steered(
     return state._replace(moments=moments, pull=jnp.clip(state.pull + rise, 0, _MOST_PULL * trust))
 
 
+def _could_be_log_losses(losses: Array, logits: Array) -> Array:
+    """Whatever its label, a log loss lies between those of the best class and of the worst."""
+    top, normaliser = logits.max(-1), jax.nn.logsumexp(logits, axis=-1)
+    least, most = normaliser - top, normaliser - logits.min(-1)
+    return jnp.abs(losses - jnp.clip(losses, least, most)) <= _ROUNDING * (1 + losses + abs(top))
+
+
 def _mean(terms: Array, weights: Array) -> Array:
     total = jnp.sum(weights)
     return jnp.sum(terms * weights) / jnp.where(total > 0, total, 1)
@@ -142,7 +151,8 @@ def _update(
     examples: Examples,
     logits: Array,
     ids: Array,
-) -> tuple[Array, GapState, GapDiagnostics]:
+) -> tuple[tuple[Array, GapState, GapDiagnostics], Array]:
+    """What `update` returns, and whether some finite loss cannot be that of its logits."""
     batch = as_batch(examples, None, ..., per, axis_name, ids)
     assert batch.groups is not None
     dtype, (n, classes) = batch.losses.dtype, state.memory.shape
@@ -169,6 +179,9 @@ def _update(
 
     valid = jnp.all((known & (weights > 0) & ~jnp.isnan(logs).any(-1)) | ~kept)
     valid &= jnp.isfinite(value)
+    # Scaled losses would hide the gap, and so switch the regularizer off unseen.
+    foreign = valid & jnp.any(kept & ~_could_be_log_losses(*lax.stop_gradient((losses, logits))))
+    valid &= ~foreign
     present = lax.stop_gradient(jnp.exp(logs)).astype(jnp.float32)
     rows = jnp.where(seen[:, None], recalled + _RENEWAL * (present - recalled), present)
     # Only the batch's rows are touched, as a step must not cost a pass over the memory.
@@ -182,7 +195,7 @@ def _update(
     visited = jnp.minimum(state.visits.astype(jnp.float32) / n, 1)
     added = lax.stop_gradient(regularizer)
     info = GapDiagnostics(state.moments.gap, state.pull, visited, added, valid)
-    return value * nan_unless(valid, dtype), state, info
+    return (value * nan_unless(valid, dtype), state, info), foreign
 
 
 def _mostly_repeated(ids: Any, kept: Any, num_examples: int) -> bool:
@@ -295,9 +308,15 @@ def gap_transform(
         if per == "sequence":
             raise ValueError('This transform remembers each token. Pass per="token".')
         examples = checked_losses(losses, weights, where, per=per)
-        return _update(
-            per, axis_name, state, examples, *_checked_views(examples, logits, ids, shape)
-        )
+        views = _checked_views(examples, logits, ids, shape)
+        result, foreign = _update(per, axis_name, state, examples, *views)
+        if not isinstance(foreign, Tracer) and foreign:
+            raise ValueError(
+                "`losses` are not the log losses of `logits`. Pass rj.log_loss(logits, labels) as "
+                "it is, any class weights as `weights=` and any mask as `where=`. Scale or add to "
+                "the objective after `update`."
+            )
+        return result
 
     first_state = jax.eval_shape(init)
     return LossTransform(init, update)

@@ -44,6 +44,7 @@ def objective(logits, state, ids=IDS, labels=LABELS, **options):
 
 
 step = jax.jit(jax.value_and_grad(objective, has_aux=True))
+update = jax.jit(TRANSFORM.update)
 
 
 @pytest.fixture(scope="module")
@@ -205,6 +206,34 @@ def test_mistakes_are_named(options, error, message):
     usual = {"state": TRANSFORM.init(), "logits": LOGITS, "ids": IDS}
     with pytest.raises(error, match=message):
         TRANSFORM.update(np.ones(N), **usual | options)
+
+
+@pytest.mark.parametrize("factor", [3, 0.01, 1 + 4 * (LABELS == 2), IDS % 2])
+def test_scaled_losses_do_not_switch_it_off_unseen(factor, state):
+    logits = LOGITS / 10  # as at the start of a training
+    losses = np.float32(factor * rj.log_loss(logits, LABELS))
+    with pytest.raises(ValueError, match="not the log losses"):
+        TRANSFORM.update(losses, state, logits=logits, ids=IDS)
+    value, after, info = update(losses, state, logits=logits, ids=IDS)
+    assert np.isnan(value) and not info.converged  # noqa: PT018
+    assert_close(after, state)
+
+
+def test_traced_probabilities_are_not_taken_for_logits(state):
+    losses, probabilities = rj.log_loss(LOGITS, LABELS), softmax(LOGITS, 1)
+    assert np.isnan(update(losses, state, logits=probabilities, ids=IDS)[0])
+
+
+@pytest.mark.parametrize("classes", [2, 1000])
+def test_log_losses_in_bfloat16_are_accepted(classes):
+    transform, rng = rj.gap_transform(N, classes), np.random.default_rng(2)
+    offsets = rng.choice([-1, 0, 1], (N, 1)) * 10 ** rng.uniform(0, 3, (N, 1))
+    logits = np.float32(10 ** rng.uniform(-3, 3, (N, 1)) * rng.normal(size=(N, classes)) + offsets)
+    for labels in logits.argmax(1), logits.argmin(1):  # the two ends of the range
+        for smoothing in 0.0, 0.1:
+            soft = optax.smooth_labels(np.eye(classes)[labels], smoothing)
+            losses = optax.softmax_cross_entropy(jnp.bfloat16(logits), jnp.bfloat16(soft))
+            assert transform.update(losses, transform.init(), logits=logits, ids=IDS)[2].converged
 
 
 def test_a_memory_that_cannot_fit_is_refused():
