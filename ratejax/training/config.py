@@ -132,7 +132,7 @@ class RunConfig(setting_fields(float | None, None), Recipe):
     width: Annotated[float | None, Within(0)] = None
     """For lenet: the factor on its channels."""
     objective: ObjectiveName = "mean"
-    """What to minimise."""
+    """What to minimise. gap restrains a model that grows over-confident, and has no settings."""
     seed: Annotated[int, Within(0, 2**31 - 1)] = 0
     """Decides the order of examples, augmentation, and a named model's weights and dropout."""
 

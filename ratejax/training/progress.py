@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn
 from rich.progress import Progress as Bar
 
-_SHOWN = "train_nll", "validation_nll", "validation_top1", "test_nll", "test_top1"
+_SHOWN = "train_nll", "pull", "validation_nll", "validation_top1", "test_nll", "test_top1"
 
 
 class Progress:

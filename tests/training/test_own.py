@@ -18,7 +18,7 @@ import ratejax as rj
 from ratejax.runs.folder import RunFolder
 from ratejax.runs.metrics import explosion
 from ratejax.studies import write_report
-from ratejax.training import DivergedError, RunConfig, load_model
+from ratejax.training import DivergedError, RunConfig, load_model, train
 from ratejax.training.assembly import assemble
 from ratejax.training.devices import DeviceData
 from ratejax.training.loop import run_epoch
@@ -244,11 +244,12 @@ def test_what_counts_as_an_explosion(losses, test, peak):
     assert explosion(history, Y) == peak
 
 
-def test_the_gap_regularizer_by_name_resumes_and_equals_one_s_own(tmp_path):
+def test_the_gap_regularizer_by_name_resumes_and_equals_one_s_own(tmp_path, capsys):
     named, given = replace(CONFIG, objective="gap", seed=4), {"model": Tiny(), "data": DATA}
     with pytest.raises(ZeroDivisionError):
         quiet(named, tmp_path, **given, on_epoch=lambda line: 1 / (line["epoch"] - 2))
-    resumed = quiet(named, tmp_path, **given)[1]
+    resumed = train(named, tmp_path, **given)[1]
+    assert f"pull {resumed.history[-1]['pull']:.4f}" in capsys.readouterr().err
     own = rj.gap_transform(36, 3, key=jax.random.key(4))
     unbroken = quiet(replace(CONFIG, seed=4), **given, objective=own)[1]
     assert_allclose(resumed.logits["test"], unbroken.logits["test"], 1e-5)
