@@ -22,7 +22,7 @@ def read(*names):
 
 def values(runs, metric):
     """Each seed's value on the test set."""
-    return {run["seed"]: float(run.get(f"test_{metric}", "nan")) for run in runs}
+    return {run["seed"]: float(run.get(f"test_{metric}") or "nan") for run in runs}
 
 
 def table(heads, rows):
@@ -38,7 +38,7 @@ def method(run):
 def task(run):
     if "model" not in run:
         return "byte-level language model"
-    return f"{run['model']}, {DATA[run['data']]}"
+    return f"{run['model']}, {DATA.get(run['data'], run['data'])}"
 
 
 def by_task(runs):
@@ -93,7 +93,7 @@ SUBSETS = {
     name: runs | {"mean, beside gap": PAIRED[name]["mean"], "gap": PAIRED[name]["gap"]}
     for name, runs in RIVALS.items()
 }
-REGIMES = {"underfits": FULL, "interpolates": PAIRED}
+REGIMES = {"underfits": FULL, "interpolates": PAIRED | by_task(read("digits"))}
 TABLES = [gap_against_mean(REGIMES), overview(FULL), overview(SUBSETS)]
 
 if __name__ == "__main__":
