@@ -86,7 +86,7 @@ def gap_against_mean(regimes):
     return table(["task", "mean loss", "seeds", "top-1, points", "NLL, %", "NLL at T, %"], rows)
 
 
-FULL = by_task(read("full", "full_two_views", "resnet", "language"))
+FULL = by_task(read("full", "full_two_views", "resnet", "resnet_two_views", "language"))
 # The rivals ran with another release, and so have another run of the mean loss than `gap` has.
 PAIRED, RIVALS = by_task(read("gap")), by_task(read("confirm", "controls"))
 SUBSETS = {
