@@ -11,7 +11,7 @@ import numpy as np
 from ratejax.analysis.metrics import Metrics, metrics
 from ratejax.analysis.temperature import fit_temperature
 from ratejax.objectives.cross_entropy import log_loss
-from ratejax.runs.reading import read_arrays, read_summary
+from ratejax.runs.reading import read_arrays, read_history, read_summary
 
 
 class Predictions(NamedTuple):
@@ -101,3 +101,12 @@ def read_scaled(folder: Path) -> dict[str, dict[str, float]]:
             found[split]["temperature"] = temperature
             found[split] |= {"scaled_nll": float(scaled.nll), "scaled_ece": float(scaled.ece)}
     return found
+
+
+def read_pull(folder: Path) -> dict[str, float]:
+    """The gap regularizer's `pull` in a finished run's last epoch, if its log has one."""
+    with suppress(ValueError):
+        match read_history(folder, read_summary(folder)["epochs"]):
+            case [*_, {"pull": float(pull)}]:
+                return {"pull": pull}
+    return {}

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ratejax.analysis.temperature import LIMIT
-from ratejax.runs.metrics import METRICS
+from ratejax.runs.metrics import METRICS, Metric
 from ratejax.runs.search import Status
 from ratejax.studies.outcomes import Outcome
 from ratejax.studies.selection import CONTESTED, Method, Setting, grouped, interval, on_shared_seeds
 from ratejax.studies.tables import Table
 
-_COLUMNS = [("train", "nll"), *((x, metric) for x in ("validation", "test") for metric in METRICS)]
+_TRAINING = {"nll": Metric("train NLL"), "pull": Metric("pull", digits=2)}
+_COLUMNS = [("train", metric) for metric in _TRAINING]
+_COLUMNS += [(split, metric) for split in ("validation", "test") for metric in METRICS]
 _TIE = 1e-6  # what float32 metrics may differ by through rounding
 WIN_COLUMNS = "data", "recipe", "objective", "models", "compared", "provisional", *CONTESTED
 Record = dict[str, Any]
@@ -90,9 +92,9 @@ def wins_table(records: list[Record], criterion: str) -> Table:
     return _table("Wins against the mean loss", caption, rows, list(rows[0])[:4])
 
 
-def _cell(setting: Setting | None, split: str, metric: str) -> str:
-    values = setting.values(split, metric) if setting else []
-    return METRICS[metric].text(*interval(values)) if values else ""
+def _cells(setting: Setting | None, split: str, metrics: dict[str, Metric]) -> dict[str, str]:
+    values = {x: setting.values(split, name) if setting else [] for name, x in metrics.items()}
+    return {x.head: x.text(*interval(own)) if own else "" for x, own in values.items()}
 
 
 def _labels(method: Method, setting: Setting | None, remark: str) -> dict[str, str]:
@@ -107,13 +109,13 @@ def _labels(method: Method, setting: Setting | None, remark: str) -> dict[str, s
 
 
 def _row(method: Method, setting: Setting | None, remark: str, split: str) -> dict[str, str]:
-    cells = {x.head: _cell(setting, split, metric) for metric, x in METRICS.items()}
+    cells = _cells(setting, split, METRICS)
     temperatures = setting.values(split, "temperature") if setting else []
     if any(abs(math.log(x)) > 0.999 * math.log(LIMIT) for x in temperatures):
         cells["T"] += " (at its limit)"
     if setting and setting.values("validation", "nll") and not temperatures:
         cells["T"] = "logits unreadable"
-    return _labels(method, setting, remark) | {"train NLL": _cell(setting, "train", "nll")} | cells
+    return _labels(method, setting, remark) | _cells(setting, "train", _TRAINING) | cells
 
 
 def _choice(method: Method) -> str:

@@ -67,7 +67,8 @@ def load_model(folder: str | Path, model: nnx.Module | None = None) -> Classifie
     Args:
         folder: The run's folder.
         model: If the run trained a model of your own, one of the same structure, or a `Classifier`
-            of one. It is not changed.
+            of one. It is not changed. A run stores no code, so only the names and shapes of its
+            parameters are checked: other activations would give other logits.
 
     Returns:
         A `Classifier`.
