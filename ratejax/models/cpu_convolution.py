@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ratejax.models.chunks import over_chunks
 from ratejax.models.winograd import saves_time, winograd
 
 _LAYOUT = "NHWC", "HWIO", "NHWC"
-_PIXELS_AT_A_TIME = 8192  # their patches stay in the cache
 
 
 def stock(x: Array, kernel: Array, stride: int, padding: int) -> Array:
@@ -102,8 +102,7 @@ def _outer_sum(left: Array, right: Array) -> Array:
 
 
 def _kernel_gradient(x: Array, g: Array, size: int, stride: int, padding: int) -> Array:
-    def of_images(pair: tuple[Array, Array]) -> Array:
-        x, g = pair
+    def of_images(g: Array, x: Array) -> Array:
         if stride > 1:
             patches = jnp.concatenate(_taps(x, size, stride, padding), axis=-1)
             return _outer_sum(patches, g).reshape(size, size, x.shape[-1], -1)
@@ -112,12 +111,9 @@ def _kernel_gradient(x: Array, g: Array, size: int, stride: int, padding: int) -
         down = jnp.concatenate(_shifts(g, size, 1, size - 1 - padding, axis=1)[::-1], axis=-1)
         return _outer_sum(across, down).reshape(size, x.shape[-1], size, -1).transpose(2, 0, 1, 3)
 
-    most = max(2, _PIXELS_AT_A_TIME // (g.shape[1] * g.shape[2]))
-    # Over several devices the loop would hold collectives, which deadlock with those outside.
-    if size == 1 or len(x) <= most or jax.device_count() > 1:
-        return of_images((x, g))
-    chunk = max(k for k in range(1, most + 1) if len(x) % k == 0)
-    return lax.map(of_images, tuple(a.reshape(-1, chunk, *a.shape[1:]) for a in (x, g))).sum(0)
+    if size == 1:  # which has no patches to keep in the cache
+        return of_images(g, x)
+    return over_chunks(lambda g, x: (of_images(g, x), None), g, x)[0]
 
 
 _dense = jax.custom_vjp(_forward, nondiff_argnums=(2, 3))

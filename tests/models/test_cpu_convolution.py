@@ -27,6 +27,8 @@ RNG = np.random.default_rng(0)
         ((2, 9, 10, 6), (5, 5, 6, 16), 1, 0),
         ((32, 7, 8, 40), (3, 3, 40, 56), 1, 1),
         ((24, 4, 11, 64), (3, 3, 64, 48), 1, 1),
+        ((18, 30, 29, 16), (3, 3, 16, 17), 1, 1),
+        ((3, 90, 101, 17), (3, 3, 17, 18), 1, 1),
     ],
 )
 def test_values_and_gradients_match_the_stock_convolution(
@@ -64,6 +66,17 @@ def test_only_one_device_loops_over_the_batch(devices, loops, monkeypatch):
     x, w = np.ones((16, 32, 32, 2), np.float32), np.ones((3, 3, 2, 2), np.float32)
     gradient = jax.jit(jax.grad(lambda w: cpu_convolution.convolve(x, w, 1, 1).sum()))
     assert ("stablehlo.while" in gradient.lower(w).as_text()) == loops
+
+
+def test_an_eager_winograd_compiles_once(monkeypatch, caplog):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    x, w = jnp.ones((2, 96, 96, 16)), jnp.ones((3, 3, 16, 16))
+    with jax.log_compiles():
+        for compiles in True, False:
+            caplog.clear()
+            y, pull_back = jax.vjp(winograd.winograd, x, w)
+            pull_back(y)
+            assert ("Compiling" in caplog.text) == compiles
 
 
 def test_winograd_rounds_bfloat16_once_and_maps_over_kernels(monkeypatch):
