@@ -31,7 +31,8 @@ def stock(x: Array, kernel: Array, stride: int, padding: int) -> Array:
 
 def convolve(x: Array, kernel: Array, stride: int, padding: int) -> Array:
     """The same as `stock`, to rounding."""
-    if jax.default_backend() != "cpu":
+    # JAX cannot carry an explicit sharding through the reshapes below.
+    if jax.default_backend() != "cpu" or any(jax.typeof(x).sharding.spec):
         return stock(x, kernel, stride, padding)
     if kernel.shape[2] != x.shape[-1]:
         return _depthwise(x, kernel, stride, padding)

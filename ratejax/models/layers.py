@@ -138,6 +138,8 @@ class ConvNorm(nnx.Module):
 def _windows(x: Array) -> Array:
     n, height, width, channels = x.shape
     x = x[:, : height // 2 * 2, : width // 2 * 2]
+    # Under an explicit sharding, a reshape may split only one axis.
+    x = x.reshape(n, height // 2, 2, *x.shape[2:])
     return x.reshape(n, height // 2, 2, width // 2, 2, channels)
 
 

@@ -88,6 +88,19 @@ def test_winograd_rounds_bfloat16_once_and_maps_over_kernels(monkeypatch):
     assert_allclose(np.float32(got)[1], exact, rtol=2**-8)
 
 
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_layers_take_a_batch_that_is_split_over_devices(kind):
+    def gradient(convolve, w, x):
+        return jax.jit(jax.grad(lambda w, x: layers.max_pool(convolve(x, w, 1, 1)).sum()))(w, x)
+
+    x, w = (np.float32(RNG.normal(size=s)) for s in ((8, 8, 8, 16), (3, 3, 16, 16)))
+    expected = gradient(cpu_convolution.stock, w, x)
+    with jax.set_mesh(jax.make_mesh((2,), ("batch",), (kind,))):
+        placed = jax.device_put((w, x), (jax.P(), jax.P("batch")))
+        got = gradient(cpu_convolution.convolve, *placed)
+    assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max())
+
+
 def test_a_batch_may_be_empty_or_of_unknown_size():
     def convolve(x):
         return cpu_convolution.convolve(x, np.ones((3, 3, 16, 16), np.float32), 1, 1)
