@@ -15,7 +15,7 @@ from ratejax.models.chunks import over_chunks
 
 # With infinity, where polynomials are evaluated. These round less than the usual 0, ±1 and ±2.
 _POINTS = np.array([0, 2 / 3, -2 / 3, 3 / 2, -3 / 2])
-_LEAST_CHANNELS = 16  # with fewer, LLVM unrolls the loop over them and does not vectorise it
+_LEAST_CHANNELS = 16  # with fewer, the changes of basis can cost more than they save
 
 _product = partial(jnp.einsum, precision="highest")
 
@@ -25,7 +25,7 @@ def _evaluation(terms: int) -> np.ndarray:
 
 
 _INPUT, _OUTPUT = np.linalg.inv(_evaluation(6)).T, _evaluation(4)
-# Of a tile's own pixels among the 6×6. A sum of just those four would be unrolled at 16 channels.
+# Of a tile's own pixels among the 6×6. At 16 channels, XLA sums four terms slower than six.
 _INTERIOR = np.pad(_OUTPUT, [(0, 0), (1, 1)])
 _KERNEL = np.kron(_evaluation(3), _evaluation(3)).reshape(36, 3, 3)
 
