@@ -102,6 +102,7 @@ def _outer_sum(left: Array, right: Array) -> Array:
     return jnp.einsum("bpi,bpo->bio", left, right).sum(0)
 
 
+@jax.jit(static_argnums=(2, 3, 4))  # so that eager calls do not compile the loop anew
 def _kernel_gradient(x: Array, g: Array, size: int, stride: int, padding: int) -> Array:
     def of_images(g: Array, x: Array) -> Array:
         if stride > 1:

@@ -63,18 +63,20 @@ def test_gradient_of_a_gradient_penalty_matches(tiled, monkeypatch):
 @pytest.mark.parametrize(("devices", "loops"), [(1, True), (4, False)])
 def test_only_one_device_loops_over_the_batch(devices, loops, monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: devices)
-    x, w = np.ones((16, 32, 32, 2), np.float32), np.ones((3, 3, 2, 2), np.float32)
+    # Each count has its own shape, as JAX keeps what it has traced.
+    x, w = np.ones((16 * devices, 32, 32, 2), np.float32), np.ones((3, 3, 2, 2), np.float32)
     gradient = jax.jit(jax.grad(lambda w: cpu_convolution.convolve(x, w, 1, 1).sum()))
     assert ("stablehlo.while" in gradient.lower(w).as_text()) == loops
 
 
-def test_an_eager_winograd_compiles_once(monkeypatch, caplog):
+@pytest.mark.parametrize(("channels", "stride"), [(16, 1), (3, 1), (3, 2)])
+def test_an_eager_convolution_compiles_once(channels, stride, monkeypatch, caplog):
     monkeypatch.setattr(jax, "device_count", lambda: 1)
-    x, w = jnp.ones((2, 96, 96, 16)), jnp.ones((3, 3, 16, 16))
+    x, w = jnp.ones((4, 128, 128, channels)), jnp.ones((3, 3, channels, 16))
     with jax.log_compiles():
         for compiles in True, False:
             caplog.clear()
-            y, pull_back = jax.vjp(winograd.winograd, x, w)
+            y, pull_back = jax.vjp(lambda x, w: cpu_convolution.convolve(x, w, stride, 1), x, w)
             pull_back(y)
             assert ("Compiling" in caplog.text) == compiles
 
