@@ -61,7 +61,7 @@ METRICS = {
     "worst_group_nll": Metric(
         "worst group NLL", lambda x: _worst_group(x, np.max, lambda: log_loss(x.logits, x.labels))
     ),
-    # `read_scaled` derives these from the stored logits.
+    # `read_metrics` derives these from the stored logits.
     "temperature": Metric("T", digits=2),
     "scaled_nll": Metric("NLL at T"),
     "scaled_ece": Metric("ECE at T"),
@@ -88,11 +88,16 @@ def explosion(history: list[dict[str, Any]], labels: np.ndarray) -> float | None
     return history[-1]["test_nll"] if history[-1]["test_nll"] > 100 * limit else None
 
 
-def read_scaled(folder: Path) -> dict[str, dict[str, float]]:
-    """A finished run's metrics, with those at the temperature fitted on its validation logits."""
-    stored, held_out = read_summary(folder)["metrics"], ("validation", "test")
+def read_metrics(folder: Path) -> dict[str, dict[str, float]]:
+    """A finished run's metrics, its last `pull`, and the metrics at a fitted temperature."""
+    summary, held_out = read_summary(folder), ("validation", "test")
+    stored = summary["metrics"]
     found = {split: {name: float(x) for name, x in own.items()} for split, own in stored.items()}
-    # Without a validation split or its logits, the other metrics still stand.
+    # Without the log, a validation split or its logits, the other metrics still stand.
+    with suppress(ValueError):
+        match read_history(folder, summary["epochs"]):
+            case [*_, {"pull": float(pull)}]:
+                found["train"]["pull"] = pull
     with suppress(ValueError, FileNotFoundError):
         logits, labels = (read_arrays(folder, x, held_out) for x in ("logits", "labels"))
         temperature = float(fit_temperature(logits["validation"], labels["validation"]))
@@ -101,12 +106,3 @@ def read_scaled(folder: Path) -> dict[str, dict[str, float]]:
             found[split]["temperature"] = temperature
             found[split] |= {"scaled_nll": float(scaled.nll), "scaled_ece": float(scaled.ece)}
     return found
-
-
-def read_pull(folder: Path) -> dict[str, float]:
-    """The gap regularizer's `pull` in a finished run's last epoch, if its log has one."""
-    with suppress(ValueError):
-        match read_history(folder, read_summary(folder)["epochs"]):
-            case [*_, {"pull": float(pull)}]:
-                return {"pull": pull}
-    return {}

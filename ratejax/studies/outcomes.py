@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ratejax.runs import read_description
-from ratejax.runs.metrics import read_pull, read_scaled
+from ratejax.runs.metrics import read_metrics
 from ratejax.runs.search import Status, runs_under, status
 from ratejax.training.config import RunConfig
 
@@ -26,18 +26,13 @@ class Outcome(NamedTuple):
     metrics: dict[str, dict[str, float]] | None
 
 
-def _results(folder: Path) -> dict[str, dict[str, float]]:
-    found = read_scaled(folder)
-    return found | {"train": found["train"] | read_pull(folder)}
-
-
 def _read(folder: Path, planned: dict[str, Any] | None) -> Outcome:
     config, found = None, status(folder)
     try:
         config = RunConfig(**planned) if planned else None
         if config is None or found != "missing":
             config = RunConfig(**read_description(folder)["config"])
-        return Outcome(folder, config, found, _results(folder) if found == "finished" else None)
+        return Outcome(folder, config, found, read_metrics(folder) if found == "finished" else None)
     except (ValueError, OSError, TypeError, AttributeError) as error:
         if config is None:
             raise ValueError(
