@@ -13,8 +13,7 @@ from ratejax.studies.outcomes import Outcome
 from ratejax.studies.selection import CONTESTED, Method, Setting, grouped, interval, on_shared_seeds
 from ratejax.studies.tables import Table
 
-_TRAINING = {"nll": Metric("train NLL"), "pull": Metric("pull", digits=2)}
-_COLUMNS = [("train", metric) for metric in _TRAINING]
+_COLUMNS = [("train", "nll"), ("train", "pull")]
 _COLUMNS += [(split, metric) for split in ("validation", "test") for metric in METRICS]
 _TIE = 1e-6  # what float32 metrics may differ by through rounding
 WIN_COLUMNS = "data", "recipe", "objective", "models", "compared", "provisional", *CONTESTED
@@ -108,6 +107,16 @@ def _labels(method: Method, setting: Setting | None, remark: str) -> dict[str, s
     }
 
 
+def _pull(setting: Setting) -> str:
+    """Its range over the seeds. It is often at one of its limits, so a mean would describe none."""
+    logged = [run.metrics["train"].get("pull") for run in setting.runs if run.metrics]
+    pulls = sorted(x for x in logged if x is not None)
+    ends = " to ".join(dict.fromkeys(f"{x:.2f}" for x in pulls[:1] + pulls[-1:]))
+    if None in logged and (pulls or setting.config.objective == "gap"):
+        return f"{ends} ({logged.count(None)} of {len(logged)} logs unreadable)".strip()
+    return ends
+
+
 def _row(method: Method, setting: Setting | None, remark: str, split: str) -> dict[str, str]:
     cells = _cells(setting, split, METRICS)
     temperatures = setting.values(split, "temperature") if setting else []
@@ -115,7 +124,20 @@ def _row(method: Method, setting: Setting | None, remark: str, split: str) -> di
         cells["T"] += " (at its limit)"
     if setting and setting.values("validation", "nll") and not temperatures:
         cells["T"] = "logits unreadable"
-    return _labels(method, setting, remark) | _cells(setting, "train", _TRAINING) | cells
+    training = _cells(setting, "train", {"nll": Metric("train NLL")})
+    training["pull"] = _pull(setting) if setting else ""
+    return _labels(method, setting, remark) | training | cells
+
+
+def _caption(split: str, rows: list[dict[str, str]]) -> str:
+    caption = f"{split} set; mean and 95% interval over the finished seeds."
+    if any(row["pull"] for row in rows):
+        caption += " The pull is the gap regularizer's strength in the last epoch, over the seeds."
+    if any(row["T"] for row in rows):
+        caption += " T is the temperature fitted on validation data."
+    elif any(row["NLL"] for row in rows):
+        caption += " To choose settings and fit temperatures, sweep with --validation."
+    return caption
 
 
 def _choice(method: Method) -> str:
@@ -130,14 +152,13 @@ def _choice(method: Method) -> str:
 
 def model_table(methods: list[Method]) -> Table:
     """The test metrics of the methods on one data set and model."""
-    rows, caption = [], "Test set; mean and 95% interval over the finished seeds."
-    for method in methods:
-        rows += [_row(method, x, _choice(method), "test") for x in method.shown or [None]]
-    if any(row["T"] for row in rows):
-        caption += " T is the temperature fitted on validation data."
-    elif any(row["NLL"] for row in rows):
-        caption += " To choose settings and fit temperatures, sweep with --validation."
-    return _table(f"{methods[0].model} on {methods[0].data}", caption, rows, list(rows[0])[:5])
+    rows = [
+        _row(method, x, _choice(method), "test")
+        for method in methods
+        for x in method.shown or [None]
+    ]
+    title = f"{methods[0].model} on {methods[0].data}"
+    return _table(title, _caption("Test", rows), rows, list(rows[0])[:5])
 
 
 def settings_table(methods: list[Method]) -> Table:
@@ -148,8 +169,7 @@ def settings_table(methods: list[Method]) -> Table:
         for x in method.settings
     ]
     title = f"{methods[0].model} on {methods[0].data}: every setting"
-    caption = "Validation set; mean and 95% interval over the finished seeds."
-    return _table(title, caption, rows, list(rows[0])[:5])
+    return _table(title, _caption("Validation", rows), rows, list(rows[0])[:5])
 
 
 def setting_record(method: Method, setting: Setting) -> Record:

@@ -89,16 +89,19 @@ def test_settings_are_chosen_on_validation_data_and_judged_on_test_data(tmp_path
 
 def test_the_last_pull_is_shown_for_the_runs_that_log_one(tmp_path):
     write_sweep(tmp_path, Sweep(model="mlp", objective=("mean", "gap"), seed=(0, 1)))
-    assert "pull" not in report(tmp_path)["mlp on digits"][0]
-    for seed, pull in enumerate([0.5, 0.52]):
+    assert report(tmp_path)["mlp on digits"][1]["pull"] == "(2 of 2 logs unreadable)"
+    for seed, pull in enumerate([0.78, 0.0]):
         folder = tmp_path / f"digits/mlp/gap/seed{seed}"
         (folder / "metrics.jsonl").write_text(f'{{"pull": 0.1}}\n{{"pull": {pull}}}')
         summary = json.loads((folder / "summary.json").read_text())
         (folder / "summary.json").write_text(json.dumps(summary | {"epochs": 2}))
-    assert [row["pull"] for row in report(tmp_path)["mlp on digits"]] == ["", "0.51 ± 0.13"]
-    assert [x["train_pull"] for x in records(tmp_path, "runs")] == ["", "", "0.5", "0.52"]
+    assert [row["pull"] for row in report(tmp_path)["mlp on digits"]] == ["", "0.00 to 0.78"]
+    assert [x["train_pull"] for x in records(tmp_path, "runs")] == ["", "", "0.78", "0.0"]
     (folder / "metrics.jsonl").unlink()
-    assert report(tmp_path)["mlp on digits"][1]["runs"] == "2 finished"
+    row = report(tmp_path)["mlp on digits"][1]
+    assert (row["runs"], row["pull"]) == ("2 finished", "0.78 (1 of 2 logs unreadable)")
+    assert "The pull is" in (tmp_path / "report/report.md").read_text()
+    assert "pull" not in write_report(tmp_path / "digits/mlp/mean").tables[0].heads
 
 
 def test_intervals_and_temperatures_match_scipy(tmp_path):
