@@ -83,7 +83,7 @@ def gap_against_mean(regimes):
         for regime, tasks in regimes.items()
         for name, runs in tasks.items()
     ]
-    return table(["task", "mean loss", "seeds", "top-1, points", "NLL, %", "NLL at T, %"], rows)
+    return table(["task", "the baseline", "seeds", "top-1, points", "NLL, %", "NLL at T, %"], rows)
 
 
 FULL = by_task(read("full", "full_two_views", "resnet", "resnet_two_views", "language"))
