@@ -93,7 +93,8 @@ SUBSETS = {
     name: runs | {"mean, beside gap": PAIRED[name]["mean"], "gap": PAIRED[name]["gap"]}
     for name, runs in RIVALS.items()
 }
-REGIMES = {"underfits": FULL, "interpolates": PAIRED | by_task(read("digits"))}
+LONGER = {f"{name}, 60 epochs": runs for name, runs in by_task(read("resnet_longer")).items()}
+REGIMES = {"underfits": FULL, "overfits": LONGER, "interpolates": PAIRED | by_task(read("digits"))}
 TABLES = [gap_against_mean(REGIMES), overview(FULL), overview(SUBSETS)]
 
 if __name__ == "__main__":
