@@ -20,9 +20,9 @@ def read(*names):
     return runs
 
 
-def values(runs, metric):
-    """Each seed's value on the test set."""
-    return {run["seed"]: float(run.get(f"test_{metric}") or "nan") for run in runs}
+def values(runs, metric, split="test"):
+    """Each seed's value."""
+    return {run["seed"]: float(run.get(f"{split}_{metric}") or "nan") for run in runs}
 
 
 def table(heads, rows):
@@ -45,10 +45,10 @@ def by_task(runs):
     return {name: grouped(own, method) for name, own in grouped(runs, task).items()}
 
 
-def means(methods, name):
+def means(methods, name, split="test"):
     """Over the seeds that all methods have."""
     seeds = sorted(set.intersection(*({run["seed"] for run in x} for x in methods.values())))
-    found = {x: np.mean([values(methods[name], x)[seed] for seed in seeds]) for x in FORMATS}
+    found = {x: np.mean([values(methods[name], x, split)[seed] for seed in seeds]) for x in FORMATS}
     cells = (f"{FORMATS[x][0] * y:.{FORMATS[x][1]}f}" for x, y in found.items() if np.isfinite(y))
     return " / ".join(cells)
 
@@ -58,6 +58,16 @@ def overview(tasks):
     methods = dict.fromkeys(name for runs in tasks.values() for name in runs)
     rows = [[x, *(means(runs, x) if x in runs else "" for runs in tasks.values())] for x in methods]
     return table(["objective", *tasks], rows)
+
+
+def both_splits(methods):
+    """A row for each objective on one task."""
+    heads = "test: top-1 / NLL / NLL at T", "validation: the same", "test calibration error"
+    errors = {x: np.mean([*values(runs, "ece").values()]) for x, runs in methods.items()}
+    rows = [
+        [x, means(methods, x), means(methods, x, "validation"), f"{errors[x]:.3f}"] for x in methods
+    ]
+    return table(["objective", *heads], rows)
 
 
 def change(runs, baseline, metric):
@@ -95,7 +105,12 @@ SUBSETS = {
 }
 LONGER = {f"{name}, 60 epochs": runs for name, runs in by_task(read("resnet_longer")).items()}
 REGIMES = {"underfits": FULL, "overfits": LONGER, "interpolates": PAIRED | by_task(read("digits"))}
-TABLES = [gap_against_mean(REGIMES), overview(FULL), overview(SUBSETS)]
+TABLES = [
+    gap_against_mean(REGIMES),
+    overview(FULL),
+    *map(both_splits, LONGER.values()),
+    overview(SUBSETS),
+]
 
 if __name__ == "__main__":
     print(*TABLES, sep="\n\n")

@@ -65,7 +65,7 @@ def test_the_reference_is_current_and_has_every_public_name():
 def test_the_results_are_those_of_the_records():
     text = PAGES["results.md"].read_text(encoding="utf-8")
     tables = runpy.run_path(str(ROOT / "benchmarks/result_tables.py"))["TABLES"]
-    assert [table in text for table in tables] == [True] * 3
+    assert [table in text for table in tables] == [True] * 4
 
 
 @pytest.mark.parametrize("page", PAGES)
